@@ -1,0 +1,189 @@
+"""Gives every buffer a place, and decides when memory is taken and given back."""
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import program as p
+from .expr import Expr, apply, maximum, round_up
+from .lifetimes import Lifetime, lifetimes, private_buffers, prologue_length, typical
+from .regions import with_regions
+
+ALIGNMENT = 256  # cuBLAS and cuDNN choose slower kernels below this
+REPLAY_ARENA_LIMIT = 64 << 20  # the GPU bounds a graph that needs more, so it takes plain launches
+SMALL_ARENA = 1 << 20  # always worth one allocation, whatever it adds to the peak
+
+
+@dataclass(frozen=True)
+class Block:
+    """One allocation. A `scratch` block is the arena that recordings use, which stays at one address."""
+
+    name: str
+    device: int
+    nbytes: Expr
+    scratch: bool = False
+
+
+class Place(NamedTuple):
+    block: str
+    offset: Expr = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: p.Program  # with its Allocate, Release and Region steps
+    blocks: Mapping[str, Block]
+    places: Mapping[str, Place]
+    condition: Expr = 1  # a call takes the first plan whose condition holds
+
+
+def plan(program: p.Program, *, replay: bool) -> tuple[Plan, ...]:
+    """A plan that replays where that pays, and one with plain launches unless the first serves every call."""
+    if replay and (recorded := with_regions(program)):
+        first = _Planner(recorded).for_replay()
+        if first.condition != 0:
+            return (first,) if first.condition == 1 else (first, _Planner(program).plain())
+    return (_Planner(program).plain(),)
+
+
+class _Planner:
+    def __init__(self, program: p.Program) -> None:
+        self.program = program
+        flat = tuple(s for step in program.steps for s in (step.steps if isinstance(step, p.Region) else (step,)))
+        self.length = len(flat) + 1
+        self.lives = lifetimes(flat, program.outputs)
+        self.sizes = {name: typical(program, program.storages[name].nbytes) for name in self.lives}
+        private = private_buffers(program)
+        self.private = [name for name in self.lives if name in private]
+        self.blocks: dict[str, Block] = {}
+        self.places: dict[str, Place] = {}
+
+    def for_replay(self) -> Plan:
+        (device,) = self.program.gpus
+        arena = self._place_in_arena(device, self._cells(self._private_on(device)), scratch=True)
+        return dataclasses.replace(self._finish(), condition=apply("le", arena.nbytes, REPLAY_ARENA_LIMIT))
+
+    def plain(self) -> Plan:
+        for device in sorted({self.program.storages[name].device for name in self.private}):
+            private = self._private_on(device)
+            cells = self._cells(private)
+            arena = sum(self.sizes[cell[0]] for cell in cells)
+            usage = self._usage(device, self.lives)
+            rest = self._usage(device, self.lives.keys() - set(private))
+            if arena + max(rest) <= max(usage) * 1.03 + SMALL_ARENA:
+                self._place_in_arena(device, cells)
+            else:
+                self._place_in_stages(device, private, usage)
+        return self._finish()
+
+    def _private_on(self, device: int) -> list[str]:
+        return [name for name in self.private if self.program.storages[name].device == device]
+
+    def _usage(self, device: int, names: Iterable[str]) -> list[int]:
+        """The bytes alive at each step, if every storage is freed at its last use."""
+        change = [0] * (self.length + 1)
+        for name in names:
+            storage = self.program.storages[name]
+            if storage.device == device and not storage.stable:
+                change[0 if storage.origin is p.Origin.INPUT else self.lives[name].first] += self.sizes[name]
+                change[self.lives[name].last + 1] -= self.sizes[name]
+        return list(itertools.accumulate(change))
+
+    def _cells(self, names: list[str]) -> list[list[str]]:
+        """Groups of buffers that are never alive together, each led by its largest."""
+        cells: list[list[str]] = []
+        busy: list[int] = []  # for each cell, a bit for each step
+        for name in sorted(names, key=lambda name: -self.sizes[name]):
+            first, last = self.lives[name]
+            steps = (2 << last) - (1 << first)
+            index = next((index for index, taken in enumerate(busy) if not taken & steps), len(cells))
+            if index == len(cells):
+                cells.append([])
+                busy.append(0)
+            cells[index].append(name)
+            busy[index] |= steps
+        return cells
+
+    def _place_in_arena(self, device: int, cells: list[list[str]], *, scratch: bool = False) -> Block:
+        name = "arena" if device == p.CPU else f"arena{device}"
+        end: Expr = 0
+        for cell in cells:
+            self.places.update(dict.fromkeys(cell, Place(name, end)))
+            end += round_up(maximum(self.program.storages[each].nbytes for each in cell), ALIGNMENT)
+        self.blocks[name] = Block(name, device, end, scratch)
+        return self.blocks[name]
+
+    def _place_in_stages(self, device: int, names: list[str], usage: list[int]) -> None:
+        """A buffer inherits a dead one of its size if holding that in between does not raise the peak."""
+        peak = max(usage)
+        idle_from: dict[Expr, dict[str, int]] = defaultdict(dict)
+        for name in names:
+            nbytes, (first, last) = self.program.storages[name].nbytes, self.lives[name]
+            free = [(since, block) for block, since in idle_from[nbytes].items() if since <= first]
+            since, block = max(free, default=(0, name))
+            if block != name and max(usage[since:first], default=0) + self.sizes[name] <= peak:
+                usage[since:first] = [used + self.sizes[name] for used in usage[since:first]]
+            else:
+                block = name
+                self.blocks[name] = Block(name, device, nbytes)
+            self.places[name] = Place(block)
+            idle_from[nbytes][block] = last + 1
+
+    def _finish(self) -> Plan:
+        program = self.program
+        for name in self.lives:
+            storage = program.storages[name]
+            if storage.origin is p.Origin.BUFFER and name not in self.places:
+                self.blocks[name] = Block(name, storage.device, storage.nbytes)
+                self.places[name] = Place(name)
+        scratch = [block.name for block in self.blocks.values() if block.scratch]
+        kept = {self._holder(view.storage) for view in p.views_in(program.outputs)}
+        kept.update(name for name in program.inputs if program.storages[name].stable)
+        kept.update(step.view.storage for step in program.steps if isinstance(step, p.Expect) and step.write_back)
+        start = prologue_length(program)
+        steps = (
+            *program.steps[:start],
+            *map(p.Allocate, scratch),
+            *self._schedule(program.steps[start:], kept | set(scratch), set(scratch)),
+        )
+        return Plan(dataclasses.replace(program, steps=steps), self.blocks, self.places)
+
+    def _holder(self, storage: str) -> str:
+        return self.places[storage].block if storage in self.places else storage
+
+    def _schedule(self, steps: tuple[p.Step, ...], kept: set[str], ready: set[str]) -> tuple[p.Step, ...]:
+        """Adds Allocate before a block's first use, unless it is `ready`, and Release after its last, unless `kept`."""
+        lives: dict[str, Lifetime] = {}
+        for name, life in lifetimes(steps).items():
+            known = lives.setdefault(self._holder(name), life)
+            lives[self._holder(name)] = Lifetime(min(known.first, life.first), max(known.last, life.last))
+        starting, ending = defaultdict(list), defaultdict(list)
+        for name, life in lives.items():
+            starting[life.first].append(name)
+            ending[life.last].append(name)
+        fresh = self.blocks.keys() - ready
+        scheduled: list[p.Step] = []
+        for at, step in enumerate(steps):
+            local = self._local_to(step) & set(starting[at]) & set(ending[at]) - kept
+            scheduled += [p.Allocate(name) for name in starting[at] if name in fresh and name not in local]
+            scheduled.append(self._schedule_inside(step, (lives.keys() | kept) - local) if p.bodies(step) else step)
+            scheduled += [p.Release(name) for name in ending[at] if name not in kept and name not in local]
+        declared = (step.storage for step in p.walk(steps) if isinstance(step, p.Declare))
+        returned_untouched = [name for name in declared if name in fresh and name not in lives]
+        return (*scheduled, *map(p.Allocate, returned_untouched))
+
+    @staticmethod
+    def _local_to(step: p.Step) -> set[str]:
+        """What a nested body can take and give back by itself. A region cannot allocate: a replay skips its body."""
+        made: Counter[str] = Counter()
+        for body in p.bodies(step):
+            made.update({name for each in p.walk(body) for name in p.bound_by(each)})
+            if not isinstance(step, p.Region):
+                made.update(each.storage for each in p.walk(body) if isinstance(each, p.Declare))
+        return {name for name, count in made.items() if count == 1}
+
+    def _schedule_inside(self, step: p.Step, outer: set[str]) -> p.Step:
+        return p.map_bodies(step, lambda body: self._schedule(body, outer, outer))

@@ -1,0 +1,227 @@
+// The Python module that runs a built wrapper on torch's tensors.
+#include <algorithm>
+
+#include "host.h"
+
+namespace ix {
+namespace {
+
+TorchPlatform& platform = *new TorchPlatform;
+
+template <class Body>
+PyObject* guarded(Body body) {
+  try {
+    return body().release();
+  } catch (const PythonError&) {
+  } catch (const ZeroDivision&) {
+    PyErr_SetString(PyExc_ZeroDivisionError, "division or modulo by zero");
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+  return nullptr;
+}
+
+c10::ArrayRef<PyObject*> items(PyObject* list_or_tuple) {
+  return {PySequence_Fast_ITEMS(list_or_tuple), static_cast<size_t>(PySequence_Fast_GET_SIZE(list_or_tuple))};
+}
+
+c10::IValue number(PyObject* object) {
+  if (PyBool_Check(object)) return object == Py_True;
+  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
+  if (!PyIndex_Check(object)) return {};  // an input that the program does not read
+  int64_t value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred()) throw PythonError{};
+  return value;
+}
+
+Owned to_python(const c10::IValue& value) {
+  if (value.isTensor()) return checked(THPVariable_Wrap(value.toTensor()));
+  if (value.isBool()) return retain(value.toBool() ? Py_True : Py_False);
+  if (value.isInt()) return checked(PyLong_FromLongLong(value.toInt()));
+  if (value.isDouble()) return checked(PyFloat_FromDouble(value.toDouble()));
+  return retain(Py_None);
+}
+
+class Runner {
+ public:
+  Runner(const char* path, PyObject* constants, PyObject* cpu_kernels, PyObject* images, LoadGpuProgram load)
+      : library_(dlopen(path, RTLD_NOW | RTLD_LOCAL), dlclose), constants_(retain(constants)) {
+    TORCH_CHECK(library_, dlerror());
+    program_ = static_cast<const Program*>(dlsym(library_.get(), "ix_program"));
+    TORCH_CHECK(program_ && program_->abi_version == kAbiVersion, path, " is not a wrapper of this version");
+    for (const OpInfo& op : program_->ops) {
+      ops_.push_back(std::string_view(op.name).starts_with("aten::") ? std::optional(TorchHost::find(op)) : std::nullopt);
+    }
+    for (PyObject* address : items(cpu_kernels)) cpu_kernels_.push_back(PyLong_AsVoidPtr(address));
+    std::vector<Image> binaries;
+    for (PyObject* image : items(images)) {
+      binaries.push_back({PyBytes_AS_STRING(image), static_cast<size_t>(PyBytes_GET_SIZE(image))});
+    }
+    if (load) gpu_.reset(load(platform, *program_, binaries.data()));
+  }
+
+  // A boxed call empties its list, so that an input whose last holder it was is freed at its last use.
+  Owned run(c10::ArrayRef<PyObject*> args, PyObject* box) {
+    size_t expected = program_->inputs.size - items(constants_.get()).size();
+    TORCH_CHECK_TYPE(args.size() == expected, program_->name, " takes ", expected, " inputs, not ", args.size());
+    TorchHost host(platform, *program_, ops_);
+    std::vector<Owned> borrowed(box ? args.size() : 0);
+    int slot = 0;
+    for (PyObject* arg : args) {
+      c10::TensorImpl* tensor = tensor_of(arg);
+      if (!tensor) {
+        host.hold(slot, number(arg));
+      } else if (box && program_->inputs.data[slot] && Py_REFCNT(arg) == 1) {
+        host.hold(slot, TorchHost::share(tensor));
+      } else {
+        host.borrow(slot, tensor);
+        if (box) borrowed[slot] = retain(arg);
+      }
+      ++slot;
+    }
+    for (PyObject* constant : items(constants_.get())) host.borrow(slot++, tensor_of(constant));
+    if (box && PyList_SetSlice(box, 0, PY_SSIZE_T_MAX, nullptr)) throw PythonError{};
+
+    count(platform.counters.calls);
+    {
+      WithoutGil released;
+      Call call{&host, nullptr, host.data.data(), cpu_kernels_.data()};
+      gpu_ ? gpu_->run(call) : program_->run(call);
+    }
+
+    Owned outputs = checked(PyTuple_New(host.outputs.size()));
+    Py_ssize_t index = 0;
+    for (const TorchHost::Output& output : host.outputs) {
+      size_t input = output.input;
+      Owned item = output.earlier >= 0 ? retain(PyTuple_GET_ITEM(outputs.get(), output.earlier))
+                   : output.input < 0  ? to_python(output.value)
+                   : input >= expected ? retain(items(constants_.get())[input - expected])
+                                       : retain(box ? borrowed[input].get() : args[input]);
+      PyTuple_SET_ITEM(outputs.get(), index++, item.release());
+    }
+    return outputs;
+  }
+
+  // Does, for a graph that needs no more of it, what AOTAutograd's wrapper would have.
+  Owned run_unwrapped(c10::ArrayRef<PyObject*> args) {
+    c10::AutoGradMode no_grad(false);
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    for (size_t index : versioned) {
+      c10::TensorImpl* tensor = tensor_of(args.at(index));
+      if (tensor && !tensor->is_inference()) tensor->bump_version();
+    }
+    return run(args, nullptr);
+  }
+
+  std::vector<size_t> versioned;
+
+ private:
+  std::unique_ptr<void, int (*)(void*)> library_;
+  Owned constants_;
+  const Program* program_ = nullptr;
+  OpHandles ops_;
+  std::vector<void*> cpu_kernels_;
+  std::unique_ptr<GpuProgram> gpu_;
+};
+
+Runner& runner_of(PyObject* capsule) { return *static_cast<Runner*>(PyCapsule_GetPointer(capsule, nullptr)); }
+
+PyObject* call_boxed(PyObject* self, PyObject* box) {
+  return guarded([&] {
+    TORCH_CHECK_TYPE(PyList_Check(box), "a compiled graph takes a list of inputs");
+    return runner_of(self).run(items(box), box);
+  });
+}
+
+PyObject* call_unwrapped(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] { return runner_of(self).run_unwrapped({args, static_cast<size_t>(count)}); });
+}
+
+template <class Function>
+PyCFunction method(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
+}
+
+PyMethodDef boxed_method{"call", call_boxed, METH_O, nullptr};
+PyMethodDef unwrapped_method{"call_unwrapped", method(call_unwrapped), METH_FASTCALL, nullptr};
+
+// load(path, constants, CPU kernels' addresses, GPU images, ix_load's address or 0, inputs whose version is bumped)
+// returns the boxed and the unwrapped function.
+PyObject* load(PyObject*, PyObject* args) {
+  return guarded([&] {
+    PyObject *path, *constants, *cpu_kernels, *images, *versioned;
+    unsigned long long loader;
+    if (!PyArg_ParseTuple(args, "SO!O!O!KO!", &path, &PyTuple_Type, &constants, &PyTuple_Type, &cpu_kernels,
+                          &PyTuple_Type, &images, &loader, &PyTuple_Type, &versioned)) {
+      throw PythonError{};
+    }
+    auto runner = std::make_unique<Runner>(PyBytes_AS_STRING(path), constants, cpu_kernels, images,
+                                           reinterpret_cast<LoadGpuProgram>(loader));
+    for (PyObject* index : items(versioned)) runner->versioned.push_back(PyLong_AsSize_t(index));
+    Owned self = checked(PyCapsule_New(runner.release(), nullptr, [](PyObject* each) { delete &runner_of(each); }));
+    return checked(Py_BuildValue("NN", PyCFunction_New(&boxed_method, self.get()),
+                                 PyCFunction_New(&unwrapped_method, self.get())));
+  });
+}
+
+// start_gpu(gpu, the stream getter's address, the handle of torch's GPU library or 0)
+PyObject* start_gpu(PyObject*, PyObject* args) {
+  PyObject* gpu;
+  unsigned long long get_stream, library;
+  if (!PyArg_ParseTuple(args, "OKK", &gpu, &get_stream, &library)) return nullptr;
+  platform.start(gpu, reinterpret_cast<TorchPlatform::StreamGetter>(get_stream), reinterpret_cast<void*>(library));
+  Py_RETURN_NONE;
+}
+
+struct Extent {
+  const char *begin = nullptr, *end = nullptr;
+  explicit Extent(c10::TensorImpl* tensor) {
+    if (!tensor || !tensor->has_storage() || tensor->is_empty() || tensor->is_python_dispatch()) return;
+    begin = static_cast<const char*>(tensor->data());
+    end = begin + View{0, 0, tensor->dtype().toScalarType(), 0, false, tensor->sizes(), tensor->strides()}.nbytes();
+  }
+};
+
+// overlaps(inputs, mutated indices in rising order): whether a mutated input shares memory with another input.
+PyObject* overlaps(PyObject*, PyObject* const* args, Py_ssize_t) {
+  return guarded([&] {
+    c10::SmallVector<Extent, 64> written, read;
+    c10::ArrayRef<PyObject*> mutated = items(args[1]);
+    Py_ssize_t index = 0;
+    for (PyObject* input : items(args[0])) {
+      bool is_written = !mutated.empty() && PyLong_AsSsize_t(mutated[0]) == index;
+      if (Extent extent(tensor_of(input)); extent.begin) (is_written ? written : read).push_back(extent);
+      if (is_written) mutated = mutated.slice(1);
+      ++index;
+    }
+    std::sort(written.begin(), written.end(), [](Extent a, Extent b) { return a.begin < b.begin; });
+    bool found = std::adjacent_find(written.begin(), written.end(), [](Extent a, Extent b) { return b.begin < a.end; }) !=
+                 written.end();
+    for (Extent extent : read) {
+      auto next = std::partition_point(written.begin(), written.end(), [&](Extent a) { return a.end <= extent.begin; });
+      found |= next != written.end() && next->begin < extent.end;
+    }
+    return retain(found ? Py_True : Py_False);
+  });
+}
+
+PyObject* counters(PyObject*, PyObject*) {
+#define X(name) #name, static_cast<long long>(platform.counters.name.load())
+  return Py_BuildValue("{sLsLsLsLsLsLsLsLsL}", X(calls), X(plain_launches), X(ops), X(python_ops), X(recordings),
+                       X(failed_recordings), X(replays), X(replayed_nodes), X(repointed_nodes));
+#undef X
+}
+
+PyMethodDef functions[] = {
+    {"load", load, METH_VARARGS, nullptr},
+    {"start_gpu", start_gpu, METH_VARARGS, nullptr},
+    {"overlaps", method(overlaps), METH_FASTCALL, nullptr},
+    {"counters", counters, METH_NOARGS, nullptr},
+    {},
+};
+PyModuleDef definition{PyModuleDef_HEAD_INIT, "inductor_ext_adapter", nullptr, -1, functions};
+
+}  // namespace
+}  // namespace ix
+
+PyMODINIT_FUNC PyInit_inductor_ext_adapter() { return PyModule_Create(&ix::definition); }

@@ -1,0 +1,426 @@
+"""Turns Inductor's schedule into a Program. A line that is not understood is an error, never skipped."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.common import WorkspaceArg
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, ConvertIntKey, DivideByKey, resolve_unbacked_bindings
+
+from ..codegen import expr
+from ..codegen import program as p
+from ..codegen.dtypes import DTYPES
+from ..codegen.lifetimes import is_library_op
+from ..errors import FallbackError, FallbackReason
+from . import ops
+from .schedule import MixOrderFinish, Schedule, ZeroFill, blame
+from .scope import Builder, Scope, device_code, exact, opaque, unbox
+
+aten = torch.ops.aten
+
+# Lines with nothing to add. The planner finds last uses itself, each step names its device, layouts are checked by
+# Expect steps, sizes are substituted where they are used, and a division by zero raises when it is evaluated.
+_IMPLIED = {
+    *("CommentLine", "LineContext", "NullLine", "KernelDefinitionLine", "FreeLine", "FreeIfNotReusedLine"),
+    *("EnterDeviceContextManagerLine", "ExitDeviceContextManagerLine", "SymbolicCallArgLine", "AssertDivByZeroLine"),
+    *("SizeAssertLine", "AssertSizeStrideLine", "GroupedAssertSizeStrideLine", "AssertAlignmentLine"),
+}
+# Lines that only an extern node writes. The node is translated once, from its own fields, and stands for them all.
+_EXTERN = {
+    *("str", "ExternKernelAllocLine", "ExternKernelOutLine", "ExternKernelMultiOutLine", "MultiOutputLine"),
+    *("IndexPutFallbackLine", "ScatterFallbackLine", "DynamicScalarLine", "UnbackedSymbolDefsLine", "ScalarAssertLine"),
+    *("EnterSubgraphLine", "ExitSubgraphLine"),
+}
+_CALLS = (
+    *(ir.ExternKernelAlloc, ir.ExternKernelOut, ir.ScatterFallback, ir.IndexPutFallback, ir.InplaceCopyFallback),
+    *(ir.InplaceBernoulliFallback, ir.MutatingFirstArgExternKernel),
+)
+
+
+def lower(schedule: Schedule, name: str, stable: Collection[int]) -> tuple[p.Program, list[str]]:
+    """Returns the Program, and the names of the constants that are its last inputs."""
+    builder, graph = Builder(), schedule.graph
+    lowering = _Lowering(builder, schedule)
+    inputs = lowering.take_inputs(stable)
+    prologue, builder.steps = builder.steps, []
+    lowering.run()
+    outputs: list[Any] = []
+    for value in map(lowering.scope.value, graph.graph_outputs):
+        repeated = isinstance(value, p.View) and value in outputs
+        outputs.append(p.Literal("earlier_output", outputs.index(value)) if repeated else value)
+    for view in builder.constants.values():
+        if builder.storages[view.storage].device >= 0:
+            prologue.append(p.Expect(view, "a constant", aligned=True))
+    steps = _without_idle_expects((*prologue, *lowering.early_reads, *builder.steps), tuple(outputs))
+    copy_kernels = {}
+    for device, wait in lowering.copy_kernels.items():
+        kernel = wait()
+        builder.kernels[kernel.name], copy_kernels[device] = kernel, kernel.name
+    inputs += [view.storage for view in builder.constants.values()]
+    program = p.Program(name, tuple(inputs), builder.storages, builder.kernels, steps, tuple(outputs), builder.hints, copy_kernels)
+    return program, list(builder.constants)
+
+
+def _without_idle_expects(steps: tuple[p.Step, ...], outputs: tuple[Any, ...]) -> tuple[p.Step, ...]:
+    """Fake tensors misdescribe some results that are only handed on, such as attention's seed, so those go unchecked."""
+    others = [step for step in p.walk(steps) if not isinstance(step, p.Expect) and not p.bodies(step)]
+    views = p.views_in((*others, outputs))
+    needed = {view.storage for view in views if not view.whole}
+    returned = {view.storage for view in p.views_in(outputs)}
+    made = {name for step in others for name in p.bound_by(step)}
+
+    def keep(step: p.Step) -> bool:
+        if not isinstance(step, p.Expect) or step.view.storage in needed:
+            return True
+        view = step.view
+        return view.storage in returned & made and bool(view.sizes) and "float" in view.dtype
+
+    def prune(body: tuple[p.Step, ...]) -> tuple[p.Step, ...]:
+        return tuple(p.map_bodies(step, prune) for step in body if keep(step))
+
+    return prune(steps)
+
+
+class _Lowering:
+    def __init__(self, builder: Builder, schedule: Schedule, outer: "_Lowering | None" = None) -> None:
+        self.builder = builder
+        self.schedule = schedule
+        self.graph = schedule.graph
+        self.scope = Scope(builder, self.graph, outer.scope if outer else None)
+        self.emit = self.scope.emit
+        self.early_reads: list[p.Step] = outer.early_reads if outer else []
+        self.copy_kernels: dict[int, Any] = outer.copy_kernels if outer else {}
+        self.unchanging: set[str] = outer.unchanging if outer else set()  # inputs that the graph does not mutate
+        self.items: dict[str, sympy.Symbol] = {}
+
+    def take_inputs(self, stable: Collection[int]) -> list[str]:
+        graph, scope = self.graph, self.scope
+        names = graph.graph_input_names
+        values = [unbox(graph.graph_inputs_original.get(name, graph.graph_inputs.get(name))) for name in names]
+        for name, value in zip(names, values, strict=True):
+            source = p.View(name, whole=True)
+            if isinstance(value, ir.Buffer):
+                for what, parts in (("size", value.get_size()), ("stride", value.get_stride())):
+                    for dim, part in enumerate(parts):
+                        if isinstance(part, sympy.Symbol) and part.name not in scope.symbols:
+                            self.emit(p.Read(scope.define(part), source, what, dim))
+            elif isinstance(value, sympy.Symbol) and value.name not in scope.symbols:
+                self.emit(p.Read(scope.define(value), source, "item"))
+        for index, (name, value) in enumerate(zip(names, values, strict=True)):
+            if not isinstance(value, ir.Buffer):
+                self.builder.storage(name, p.Origin.INPUT)
+                continue
+            view = scope.views[name] = scope.laid_out(name, value.get_layout(), whole=True)
+            self.builder.storage(name, p.Origin.INPUT, device_code(value.get_device()), view.nbytes, index in stable)
+            mutated = name in graph.mutated_inputs or name in graph.mutated_buffers
+            self.unchanging.update(() if mutated or isinstance(value, ir.DonatedBuffer) else (name,))
+            self.emit(p.Expect(view, f"input {index}", self._assumed_aligned(value), mutated))
+        return list(names)
+
+    def _assumed_aligned(self, buffer: Any) -> bool:
+        return buffer.get_device().type == "cuda" and buffer.get_name() not in self.graph.unaligned_buffers
+
+    def run(self) -> None:
+        done: Any = None
+        for line, scheduler_node in self.schedule.lines:
+            kind = type(line).__name__
+            node = getattr(scheduler_node, "node", None)
+            try:
+                if kind in _EXTERN and isinstance(node, ir.ExternKernel):
+                    if node is not done:
+                        self._extern(done := node)
+                elif isinstance(line, MixOrderFinish):
+                    if line is not done:
+                        self._finish_mix_order(done := line)
+                elif kind not in _IMPLIED:
+                    self._line(kind, line)
+            except FallbackError as error:
+                reason, detail, source = error.fallback
+                raise FallbackError(reason, detail, source or blame(scheduler_node)) from None
+
+    def _line(self, kind: str, line: Any) -> None:
+        scope = self.scope
+        if kind == "AllocateLine" and not line.comm_buffer:
+            if line.node.get_name() not in self.graph.removed_buffers:
+                self._declare(line.node)
+        elif kind == "ReuseLine":
+            if line.node.get_name() not in self.graph.removed_buffers:
+                old = scope.named(line.node.get_name())
+                scope.views[line.reused_as.get_name()] = scope.laid_out(old.storage, line.reused_as.get_layout(), old.offset)
+        elif kind == "ReinterpretLine":
+            if line.reused_as.get_name() not in self.graph.removed_buffers:
+                scope.views[line.reused_as.get_name()] = scope.view(line.layout.view)
+        elif kind == "KernelCallLine":
+            self._launch(line)
+        elif isinstance(line, ZeroFill):
+            self._op(aten.zero_.default, [scope.named(line.workspace)])
+        else:
+            raise FallbackError(FallbackReason.STEP, f"Inductor's schedule has a line of type {kind}: {line!s:.80}")
+
+    def _declare(self, buffer: Any) -> p.View:
+        scope, layout = self.scope, buffer.get_layout()
+        view = scope.laid_out("", layout)
+        padded = view.sizes if isinstance(buffer, WorkspaceArg) else map(scope.number, self.graph.get_allocation_size(buffer))
+        nbytes = expr.simplest(expr.span(padded, view.strides) * DTYPES[view.dtype].itemsize)
+        device = p.PINNED if layout.is_pinned else device_code(layout.device)
+        name = self.builder.storage(buffer.get_name(), p.Origin.BUFFER, device, nbytes)
+        view = scope.views[buffer.get_name()] = dataclasses.replace(view, storage=name)
+        self.emit(p.Declare(name))
+        return view
+
+    def _op(self, target: Any, args: Sequence[Any], kwargs: Any = None, results: Sequence[p.Result] = ()) -> None:
+        step = ops.call(self.scope, target, args, kwargs or {}, results)
+        self.emit(step)
+        if is_library_op(step):
+            device = self.builder.storages[p.views_in(step)[0].storage].device
+            if device >= 0 and device not in self.copy_kernels:
+                from .triton_kernels import start_copy_kernel
+
+                self.copy_kernels[device] = start_copy_kernel(device)
+
+    def _launch(self, line: Any) -> None:
+        kernel = self.schedule.kernels.get(line.kernel_name)
+        if kernel is None or isinstance(kernel, FallbackError):
+            raise kernel or FallbackError(FallbackReason.KERNEL, f"{line.kernel_name} is chosen at run time")
+        scope = self.scope
+        if isinstance(kernel, p.CpuKernel):
+            self.builder.kernels[kernel.name] = kernel
+            args = (
+                exact(scope.named(arg)) if param.type == "ptr" else scope.number_named(arg)
+                for param, arg in zip(kernel.params, line.call_args, strict=True)
+            )
+            self.emit(p.Launch(kernel.name, tuple(args)))
+            return
+        given = list(line.raw_args or line.call_args)
+        names = kernel.argument_names
+        if line.raw_keys:  # a user's kernel: by keyword, in any order, then the grid
+            named = [key for key in line.raw_keys if key]
+            names = named + names[len(names) - (len(given) - len(named)) :]
+        if len(names) != len(given):
+            raise FallbackError(FallbackReason.KERNEL, f"the grid of {kernel.name} is computed in Python")
+        signature = kernel.tuner.triton_meta["signature"]
+        values = {name: self._kernel_argument(arg, signature.get(name, "")) for name, arg in zip(names, given, strict=True)}
+        self.emit(kernel.launch(values, self.builder))
+
+    def _kernel_argument(self, arg: Any, kind: str) -> Any:
+        scope, arg = self.scope, unbox(arg)
+        if isinstance(arg, ir.TMADescriptorStable):
+            return p.TensorMap(exact(scope.view(arg.tensor)), tuple(map(int, arg.block_shape)), 0, 0)
+        if not isinstance(arg, str | ir.Buffer | ir.ReinterpretView):
+            return None if arg is None else scope.number(arg)
+        view = scope.named(arg) if isinstance(arg, str) else scope.view(arg)
+        if kind not in p.SCALAR_TYPES:
+            return exact(view)
+        # A 0-dim CPU tensor, passed by value. Reading it before the first step keeps the launches in one run.
+        early = view.storage in self.unchanging and view.whole
+        if early and view.storage in self.items:
+            return self.items[view.storage]
+        item = self.items[view.storage] = self.builder.symbol("item", 1.0 if kind.startswith("fp") else 1)
+        (self.early_reads if early else self.builder.steps).append(p.Read(item, opaque(view), "item"))
+        return item
+
+    def _finish_mix_order(self, finish: MixOrderFinish) -> None:
+        scope, kernel = self.scope, finish.kernel
+        rows, columns = scope.number(kernel.numels["x"]), scope.number(kernel.numels["r0_"])
+        splits = expr.apply("floordiv", rows + kernel.rsplit_size - 1, kernel.rsplit_size)
+        workspace = scope.named(finish.workspace)
+        for index, partial in enumerate(kernel.saved_partial_accumulate):
+            name = finish.target(partial.buffer_name)
+            if name in self.graph.removed_buffers:
+                continue
+            offset = expr.simplest(workspace.offset + index * splits * columns * 4)
+            partials = p.View(workspace.storage, "float32", (splits, columns), (columns, 1), offset)
+            buffer = self.graph.get_buffer(name)
+            if name in scope.views or isinstance(buffer.get_layout(), ir.NonOwningLayout):
+                target = scope.views[name] = scope.views.get(name) or scope.view(buffer.get_layout().view)
+            else:
+                target = self._declare(buffer)
+            device = self.builder.storages[workspace.storage].device
+            total = self.builder.storage(f"{name}_total", p.Origin.BUFFER, device, expr.simplest(columns * 4))
+            self.emit(p.Declare(total))
+            reduce = {"sum": aten.sum, "max": aten.amax, "min": aten.amin, "prod": aten.prod}[partial.reduction_type]
+            self._op(reduce, [partials, 0], {"out": p.View(total, "float32", (columns,), (1,))})
+            strides = tuple(map(scope.number, ir.FlexibleLayout.contiguous_strides(buffer.get_size())))
+            self._op(aten.copy_.default, [target, p.View(total, "float32", target.sizes, strides)])
+
+    def _extern(self, node: Any) -> None:
+        scope = self.scope
+        kind = type(node).__name__
+        if isinstance(node, ir.MultiOutput | ir.TMADescriptorStable):
+            return  # bound by the step that made it, or encoded at the launch that takes it
+        if isinstance(node, _CALLS):
+            self._call(node)
+        elif kind in ("Conditional", "Switch"):
+            self._branch(node)
+        elif isinstance(node, ir.WhileLoop):
+            self._loop(node)
+        elif isinstance(node, ir.InvokeSubgraph):
+            outputs = self._inline(node.subgraph, node.inputs)
+            scope.views.update((each.get_name(), outputs[each.indices[0][1]]) for each in _tensors_of(node))
+        elif isinstance(node, ir.DynamicScalar):
+            self._read(node.sym, opaque(scope.view(node.inputs[0])), node.keypath)
+        elif isinstance(node, ir.AssertScalar):
+            self.emit(p.Check(scope.number(node.scalar), node.msg))
+        elif isinstance(node, ir.DynamicSelectStorageOffset):
+            index, size = scope.number(node.index), scope.number(node.size)
+            index = _clamped(index, size) if node.clamp else _wrapped(index, size)
+            offset = scope.number(node.base_offset) + scope.number(node.base_dim_stride) * index
+            self.emit(p.Let(scope.define(node.unbacked_offset_symbol), expr.simplest(offset)))
+        elif isinstance(node, ir.DynamicSliceSize):
+            start, end = (_clamped(scope.number(each), scope.number(node.size)) for each in (node.start, node.end))
+            step = scope.number(node.step)
+            length = expr.apply("max", 0, expr.apply("floordiv", end - start + step - 1, step))
+            self.emit(p.Let(scope.define(node.unbacked_size_symbol), length))
+        else:
+            raise FallbackError(FallbackReason.STEP, f"Inductor's schedule has a node of type {kind}")
+
+    def _read(self, symbol: sympy.Symbol, source: p.View, path: Sequence[Any]) -> None:
+        """Defines a data-dependent symbol. `path` is torch's way from a value to it."""
+        what, dim = "item", 0
+        if path and isinstance(path[0], CallMethodKey):
+            what = path[0].name.removeprefix("storage_")
+            dim, path = (path[1].idx, path[2:]) if what in ("size", "stride") else (0, path[1:])
+        if what not in ("item", "size", "stride", "offset") or not all(isinstance(k, ConvertIntKey | DivideByKey) for k in path):
+            raise FallbackError(FallbackReason.EXPRESSION, f"{symbol} is found by {what} and {path}")
+        value = read = self.scope.define(symbol)
+        self.emit(p.Read(read, source, what, dim))
+        for key in path:
+            if isinstance(key, DivideByKey):
+                divisor = self.scope.number(key.divisor)
+                self.emit(p.Check(expr.apply("eq", expr.apply("mod", value, divisor), 0), f"{symbol} is not a multiple of {divisor}"))
+                value = expr.apply("floordiv", value, divisor)
+        self.scope.assign(symbol, value)
+
+    def _results(self, node: Any) -> dict[tuple[int, ...], tuple[str, Any]]:
+        """A storage for each value that a node returns, with the buffer that describes it if it is a tensor."""
+        described = {tuple(index for _, index in each.indices): each for each in _tensors_of(node)}
+        if isinstance(node.layout, ir.Layout) and not node.should_allocate():
+            described = {(): node}
+        found: dict[tuple[int, ...], tuple[str, Any]] = {}
+        for path, buffer in described.items():
+            if not buffer.should_allocate():
+                found[path] = self.builder.storage(buffer.get_name(), p.Origin.RESULT, device_code(buffer.get_device())), buffer
+        for _, path, _ in self._bindings(node):
+            if path not in found:
+                found[path] = self.builder.storage(node.get_name(), p.Origin.RESULT), None
+        return found
+
+    def _bindings(self, node: Any) -> Iterator[tuple[sympy.Symbol, tuple[int, ...], Sequence[Any]]]:
+        bindings = resolve_unbacked_bindings(self.graph.sizevars.shape_env, getattr(node, "unbacked_bindings", None))
+        for symbol, keys in (bindings or {}).items():
+            depth = next((n for n, key in enumerate(keys) if not hasattr(key, "idx")), len(keys))
+            yield symbol, tuple(key.idx for key in keys[:depth]), keys[depth:]
+
+    def _adopt(self, node: Any, results: dict[tuple[int, ...], tuple[str, Any]], label: str) -> None:
+        for symbol, path, rest in self._bindings(node):
+            self._read(symbol, p.View(results[path][0], whole=True), rest)
+        for storage, buffer in results.values():
+            if buffer is not None and buffer.get_name() not in self.graph.removed_buffers:
+                self.scope.views[buffer.get_name()] = self._expect(storage, buffer, label)
+
+    def _expect(self, storage: str, buffer: Any, label: str) -> p.View:
+        view = self.scope.laid_out(storage, buffer.get_layout(), whole=True)
+        self.builder.storages[storage] = dataclasses.replace(self.builder.storages[storage], nbytes=view.nbytes)
+        self.emit(p.Expect(view, label, self._assumed_aligned(buffer)))
+        return view
+
+    def _call(self, node: Any) -> None:
+        target, args, kwargs = ops.signature(self.scope, node)
+        results = self._results(node)
+        several = len(target._schema.returns) > 1 if hasattr(target, "_schema") else True
+        places = [p.Result(storage, *(path if several else (0, *path))) for path, (storage, _) in results.items()]
+        self._op(target, args, kwargs, places)
+        self._adopt(node, results, f"a result of {target}")
+
+    @contextlib.contextmanager
+    def _body(self) -> Iterator[list[p.Step]]:
+        outer, self.builder.steps = self.builder.steps, []
+        yield self.builder.steps
+        self.builder.steps = outer
+
+    def _inline(self, subgraph: Any, operands: Sequence[Any]) -> list[Any]:
+        """Lowers a subgraph in place, on operands that are Inductor's nodes or the Program's values."""
+        inner = _Lowering(self.builder, self.schedule.subgraphs[subgraph.graph.name], self)
+        for name, operand in zip(inner.graph.graph_input_names, operands, strict=True):
+            formal = unbox(inner.graph.graph_inputs_original.get(name, inner.graph.graph_inputs.get(name)))
+            if isinstance(formal, sympy.Symbol):
+                inner.scope.assign(formal, operand.value if isinstance(operand, p.Literal) else self.scope.number(operand))
+            elif isinstance(formal, ir.Buffer):
+                view = inner.scope.views[name] = operand if isinstance(operand, p.View) else self.scope.view(operand)
+                for part, value in zip((*formal.get_size(), *formal.get_stride()), (*view.sizes, *view.strides), strict=True):
+                    if isinstance(part, sympy.Symbol):
+                        inner.scope.assign(part, value)
+        with V.set_graph_handler(inner.graph):
+            inner.run()
+        tensors = ir.Buffer | ir.ReinterpretView
+        return [(inner.scope.view if isinstance(unbox(each), tensors) else inner.scope.value)(each) for each in inner.graph.graph_outputs]
+
+    def _truth(self, value: Any) -> expr.Expr:
+        if not isinstance(value, p.View):
+            return value.value if isinstance(value, p.Literal) else value
+        item = self.builder.symbol("item", 1)
+        self.emit(p.Read(item, opaque(value), "item"))
+        return item
+
+    def _branch(self, node: Any) -> None:
+        is_switch = hasattr(node, "branches")
+        selector = self._truth(self.scope.value(node.selector if is_switch else node.predicate))
+        results = self._results(node)
+        bodies = []
+        for subgraph in node.branches if is_switch else (node.false_subgraph, node.true_subgraph):
+            with self._body() as body:
+                outputs = p.map_views(tuple(self._inline(subgraph, node.operands)), opaque)
+                self.emit(p.Bind(tuple(storage for storage, _ in results.values()), tuple(outputs[path[0]] for path in results)))
+            bodies.append(tuple(body))
+        self.emit(p.Branch(selector, tuple(bodies)))
+        self._adopt(node, results, "a result of torch.cond")
+
+    def _loop(self, node: Any) -> None:
+        if node.stack_output or node.mutation_outputs:
+            raise FallbackError(FallbackReason.STEP, "a while_loop is differentiated, or mutates its inputs")
+        scope = self.scope
+        carried: list[str] = []
+        layouts: list[p.View | None] = []
+        for each in node.carried_inputs:
+            start = scope.value(each)
+            if isinstance(start, p.View):  # copied, so that a loop of no rounds returns no alias
+                source = scope.view(each)
+                device = self.builder.storages[source.storage].device
+                carried.append(self.builder.storage("carried", p.Origin.RESULT, device, source.nbytes))
+                layouts.append(dataclasses.replace(source, storage=carried[-1], offset=0, whole=True))
+                self._op(aten.clone.default, [source], results=[p.Result(carried[-1])])
+            else:
+                carried.append(self.builder.storage("carried", p.Origin.RESULT))
+                layouts.append(None)
+                self.emit(p.Bind((carried[-1],), (start,)))
+        with self._body() as test:
+            state: list[Any] = []
+            for storage, layout in zip(carried, layouts, strict=True):
+                if layout:
+                    self.emit(p.Expect(layout, "a value carried by while_loop", self.builder.storages[storage].device >= 0))
+                state.append(layout or p.Literal("int", self._truth(p.View(storage, whole=True))))
+            condition = self._truth(self._inline(node.cond_subgraph, [*state, *node.additional_inputs])[0])
+        with self._body() as body:
+            outputs = self._inline(node.body_subgraph, [*state, *node.additional_inputs])
+            self.emit(p.Bind(tuple(carried), p.map_views(tuple(outputs), opaque)))
+        self.emit(p.Loop(tuple(test), condition, tuple(body)))
+        results = {path: (carried[path[0]], buffer) for path, (_, buffer) in self._results(node).items()}
+        self._adopt(node, results, "a result of while_loop")
+
+
+def _tensors_of(node: Any) -> list[Any]:
+    leaves = torch.utils._pytree.tree_leaves(list(getattr(node, "outputs", None) or ()))
+    return [each for each in map(unbox, leaves) if isinstance(each, ir.MultiOutput)]
+
+
+def _wrapped(index: expr.Expr, size: expr.Expr) -> expr.Expr:
+    return expr.apply("select", expr.apply("lt", index, 0), index + size, index)
+
+
+def _clamped(index: expr.Expr, size: expr.Expr) -> expr.Expr:
+    return expr.apply("max", 0, expr.apply("min", size, _wrapped(index, size)))

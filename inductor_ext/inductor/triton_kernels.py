@@ -1,0 +1,166 @@
+"""Compiles Inductor's and users' Triton kernels to one binary each, and spells out their launches."""
+
+import concurrent.futures
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+import triton
+from torch._inductor.runtime import compile_tasks
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.triton_heuristics import GridExpr
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ..codegen import expr
+from ..codegen import program as p
+from ..codegen.regions import COPY_BLOCK
+from ..errors import FallbackError, FallbackReason
+from ..kernels.copy import copy_bytes
+from ..wrappers.cache import digest
+from . import sizes, tuning, workers
+from .scope import Builder
+
+_POINTEES = {
+    **{f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("u", "uint")) for bits in (8, 16, 32, 64)},
+    **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+}
+_TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}  # where the driver's numbering differs from the device's
+_SCRATCH = ("global_scratch", "profile_scratch")
+
+
+def _target(properties: Any) -> Any:
+    return GPUTarget(properties.type, properties.cc, properties.warp_size)
+
+
+def _record(name: str, device: int, compiled: Any, params: list[p.Param]) -> p.GpuKernel:
+    metadata = compiled.metadata
+    return p.GpuKernel(
+        name,
+        (*params, *(p.Param(each, "ptr") for each in _SCRATCH)),
+        device,
+        entry=metadata.name,
+        binary=compiled.kernel,
+        threads=metadata.num_warps * metadata.target.warp_size,
+        shared_bytes=metadata.shared,
+        cluster=metadata.num_ctas,
+        cooperative=metadata.launch_cooperative_grid,
+        dependent_launch=getattr(metadata, "launch_pdl", False),
+    )
+
+
+def start_copy_kernel(device: int) -> Callable[[], p.GpuKernel]:
+    signature = {"target": "*u8", "source": "*u8", "count": "i64", "BLOCK": "constexpr"}
+    source = ASTSource(copy_bytes, signature, {"BLOCK": COPY_BLOCK})
+    target = _target(DeviceProperties.create(torch.device("cuda", device)))
+    compiling = workers.pool().submit(triton.compile, source, target=target, options={"num_warps": 8})
+    params = [p.Param("target", "ptr"), p.Param("source", "ptr"), p.Param("count", "i64")]
+    return lambda: _record(f"copy_bytes_{device}", device, compiling.result(), params)
+
+
+class TritonKernel:
+    """Starts compiling when it is defined, and settles on one configuration at its first launch."""
+
+    def __init__(self, name: str, function_name: str, source: str) -> None:
+        self.name = name
+        compile_tasks._set_triton_ptxas_path()
+        getattr(compile_tasks, "_set_triton_libdevice_path", lambda: None)()
+        key = digest(source)
+        path = workers.cache().text(f"kernel_{key}.py", source)
+        self.tuner = getattr(compile_tasks._reload_python_module(key, str(path), set_sys_modules=False), function_name)
+        self.device = self.tuner.device_props.index
+        self.timed = tuning.worth_timing(self.tuner)
+        self.configs = list(self.tuner.configs)
+        self.candidates = [(config, self._compile(config)) for config in self.configs[: None if self.timed else 1]]
+        self.config: Any = None
+        self.compiled: Any = None
+
+    def _compile(self, config: Any) -> concurrent.futures.Future[Any]:
+        meta = self.tuner._create_compile_meta(config)
+        source = ASTSource(self.tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
+        options = self.tuner._create_compile_options(config, meta)
+        return workers.pool().submit(triton.compile, source, target=_target(self.tuner.device_props), options=options)
+
+    @functools.cached_property
+    def argument_names(self) -> list[str]:
+        """What Inductor passes to a launch, in order."""
+        names = [param.name for param in self.tuner.fn.params if not param.is_constexpr]
+        return names + list(self.tuner.inductor_meta.get("extra_launcher_args", ()))
+
+    def _settle(self, args: Mapping[str, Any], storages: Mapping[str, p.Storage], hints: expr.Values) -> None:
+        concurrent.futures.wait([future for _, future in self.candidates])
+        if self.timed:
+            self.config = tuning.fastest(self.tuner, [args[name] for name in self.argument_names], storages, hints)
+        if self.config is not None:
+            known = (future for config, future in self.candidates if config == self.config)
+            self.compiled = (next(known, None) or self._compile(self.config)).result()
+            return
+        properties = torch.cuda.get_device_properties(self.device)
+        limit = getattr(properties, "shared_memory_per_block_optin", math.inf)
+        for index, config in enumerate(self.configs):
+            compiled = (self.candidates[index][1] if index < len(self.candidates) else self._compile(config)).result()
+            if compiled.metadata.shared <= limit:
+                self.config, self.compiled = config, compiled
+                return
+        raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs more shared memory than the device has")
+
+    def _grid(self, args: Mapping[str, Any]) -> tuple[expr.Expr, ...]:
+        """Inductor states a grid as arithmetic on the arguments' names, which is run here on symbols."""
+        grid = GridExpr.from_meta(self.tuner.inductor_meta, self.config)
+        names: dict[str, Any] = {"max": sympy.Max, "min": sympy.Min}
+        for name, value in args.items():
+            if sizes.is_number(value):
+                names[name] = sympy.Symbol(name, integer=True) if isinstance(value, sympy.Basic) else value
+        try:
+            for line in grid.prefix:
+                exec(line, names)
+                if "y_grid_div_" in names:  # a divisor, and zero when there is nothing to do
+                    names["y_grid_div_"] = sympy.Max(1, names["y_grid_div_"])
+            axes = [eval(str(axis), names) for axis in (grid.x_grid, grid.y_grid, grid.z_grid)]
+        except (NameError, TypeError) as error:
+            raise FallbackError(FallbackReason.KERNEL, f"the grid of {self.name} is not plain arithmetic") from error
+        return tuple(sizes.convert(axis, lambda symbol: args[symbol.name]) for axis in axes)
+
+    def _parameters(self, args: Mapping[str, Any]) -> list[tuple[p.Param, Any]]:
+        """What the binary takes: constants are gone, and a tensor descriptor has become several parameters."""
+        meta = self.tuner._create_compile_meta(self.config)
+        descriptors = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
+        pairs: list[tuple[p.Param, Any]] = []
+        for name in self.tuner.fn.arg_names:
+            kind = meta["signature"].get(name, "constexpr")
+            if kind == "constexpr" or name in meta["constants"]:
+                continue
+            value = args[name]
+            if kind.startswith("*"):
+                pairs.append((p.Param(name, "ptr", _POINTEES.get(kind[1:])), value))
+            elif kind in p.SCALAR_TYPES:
+                pairs.append((p.Param(name, kind), value))
+            elif kind.startswith("tensordesc") and (found := next(descriptors, None)) and not found["fp4_padded"]:
+                element = _TENSOR_MAP_TYPES.get(found["elem_type"], found["elem_type"])
+                view = value.view
+                pairs.append((p.Param(name, "tensormap"), p.TensorMap(view, tuple(found["block_size"]), element, found["swizzle"])))
+                pairs += [(p.Param(f"{name}_size", "i32"), size) for size in view.sizes]
+                pairs += [(p.Param(f"{name}_stride", "i64"), stride) for stride in view.strides]
+            else:
+                raise FallbackError(FallbackReason.KERNEL, f"{self.name} takes an argument of type {kind}")
+        return pairs
+
+    def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Launch:
+        if self.compiled is None:
+            self._settle(args, builder.storages, builder.hints)
+        pairs, grid = self._parameters(args), self._grid(args)
+        if self.name not in builder.kernels:
+            builder.kernels[self.name] = _record(self.name, self.device, self.compiled, [param for param, _ in pairs])
+        scratch: list[p.View | None] = []
+        for kind in _SCRATCH:
+            nbytes = getattr(self.compiled.metadata, f"{kind}_size", 0) * self.compiled.metadata.num_ctas
+            if nbytes:
+                nbytes = expr.simplest(nbytes * math.prod(grid))
+                name = builder.storage(kind, p.Origin.BUFFER, self.device, nbytes)
+                builder.steps.append(p.Declare(name))
+            scratch.append(p.View(name, "uint8", (nbytes,), (1,)) if nbytes else None)
+        return p.Launch(self.name, (*(value for _, value in pairs), *scratch), grid)

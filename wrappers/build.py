@@ -1,0 +1,66 @@
+"""Builds wrappers and the runtime with the system's C++ compiler."""
+
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from .cache import Cache, digest
+
+INCLUDE = Path(__file__).resolve().parent / "include"
+RUNTIME = INCLUDE.parent / "runtime"
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+class NoCompiler(BuildError):
+    pass
+
+
+def compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX", "")) or [shutil.which("g++") or "c++"]
+    if shutil.which(os.environ.get("CXX", "")):  # a path with spaces, unquoted
+        command = [os.environ["CXX"]]
+    if not shutil.which(command[0]):
+        raise NoCompiler(f"the C++ compiler {command[0]!r} was not found: install g++, or set CXX to a compiler")
+    return command
+
+
+@functools.cache
+def sources_digest(*folders: Path) -> str:
+    files = sorted(file for folder in folders for file in folder.rglob("*") if file.suffix in (".h", ".cpp"))
+    return digest(*(file.read_bytes() for file in files))
+
+
+def run_compiler(arguments: Sequence[str | Path]) -> None:
+    command = [*compiler(), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise BuildError(f"the C++ compiler failed ({done.returncode}):\n{shlex.join(command)}\n{done.stderr[-4000:]}")
+
+
+def shared_library(cache: Cache, stem: str, source: Path, flags: Sequence[str], *depends_on: str) -> Path:
+    """`depends_on` stands for the source and every header that it includes but our public ones."""
+    key = digest(platform.machine(), *platform.libc_ver(), sources_digest(INCLUDE), *flags, *depends_on)
+    common = ["-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", f"-I{INCLUDE}"]
+    return cache.library(f"{stem}-{key}.so", lambda output: run_compiler([*common, source, *flags, "-o", output]))
+
+
+def wrapper_source(cache: Cache, source: str) -> Path:
+    return cache.text(f"wrapper-{digest(source)}.cpp", source)
+
+
+def build_wrapper(cache: Cache, source: str) -> Path:
+    """A wrapper is tables and calls, which an optimiser would only take longer over."""
+    return shared_library(cache, "wrapper", wrapper_source(cache, source), ["-std=c++17", "-O0"], source)
+
+
+def build_runtime(cache: Cache, driver_include: Path, flags: Sequence[str] = ()) -> Path:
+    flags = ["-std=c++17", "-O2", "-pthread", f"-I{driver_include}", *flags]
+    return shared_library(cache, "runtime", RUNTIME / "runtime.cpp", flags, sources_digest(RUNTIME))

@@ -19,11 +19,12 @@ SHORTEST_REGION = 3  # a graph launch costs about as much as two plain ones
 
 
 def copy(program: p.Program, target: p.View, source: p.View, device: int) -> p.Launch:
-    """Copies the bytes that `source` spans. The kernel's parameters are (target, source, count)."""
+    """Copies the bytes that `source` spans. The kernel's parameters are target, source, count, then nulls."""
     count = source.nbytes
     ends = (p.View(view.storage, "uint8", (count,), (1,), view.offset) for view in (target, source))
     grid = (apply("floordiv", count + COPY_BLOCK - 1, COPY_BLOCK), 1, 1)
-    return p.Launch(program.copy_kernels[device], (*ends, count), grid)
+    kernel = program.kernels[program.copy_kernels[device]]
+    return p.Launch(kernel.name, (*ends, count, *[None] * (len(kernel.params) - 3)), grid)
 
 
 class _Regions:

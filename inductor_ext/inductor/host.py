@@ -55,6 +55,11 @@ def prepare(gpu: bool) -> None:
         _building(_build_runtime)
 
 
+def shared_libraries(gpu: bool) -> list[Path]:
+    builds = [_building(make) for make in (_build_adapter, _build_runtime)[: 1 + gpu]]
+    return [each.result() for each in builds]
+
+
 @functools.cache
 def adapter() -> types.ModuleType:
     spec = importlib.util.spec_from_file_location("inductor_ext_adapter", _building(_build_adapter).result())

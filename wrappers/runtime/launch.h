@@ -44,8 +44,8 @@ class Modules {
 };
 
 // Calls visit(kind, words) for each parameter of a launch, and returns the end of its words.
-template <class Visit>
-const Word* for_each_param(const Kernel& kernel, const Word* words, Visit visit) {
+template <class Words, class Visit>
+Words for_each_param(const Kernel& kernel, Words words, Visit visit) {
   words += 3;
   for (const char* kind = kernel.info->params; *kind; ++kind) {
     visit(*kind, words);

@@ -1,6 +1,8 @@
 // One recorded region: its graph, and what it takes to re-point it.
 #pragma once
 
+#include <utility>
+
 #include "launch.h"
 
 namespace ix {
@@ -47,9 +49,11 @@ class Recording {
       operands_.push_back({slot, data[slot], {}});
     }
     for (Node& node : nodes_) {
-      for_each_param(*node.kernel, node.words.data(), [&](char, const Word* param) {
+      for_each_param(*node.kernel, node.words.data(), [&](char, Word* param) {
         if (auto found = positions.find(param[0]); found != positions.end()) {
           operands_[found->second].users.push_back(&node);
+        } else if (param[0] >= 0) {  // baked in: a replay leaves the slots of the region's own results empty
+          param[1] += reinterpret_cast<Word>(data[std::exchange(param[0], -1)]);
         }
       });
     }

@@ -1,0 +1,1 @@
+"""Times this backend beside eager and stock Inductor: `python -m benchmarks --help`."""

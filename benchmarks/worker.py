@@ -1,0 +1,141 @@
+"""One workload in one mode, in a process of its own. The parent calls its methods through a pipe."""
+
+import collections
+import gc
+import itertools
+import os
+import statistics
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from .workloads import WORKLOADS, Setting
+
+OURS = "inductor_ext"
+STOCK = ("default", "reduce-overhead", "max-autotune")
+REFERENCE = "float32"
+ROTATION = 64
+
+
+def _sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    flat = tensor.detach().flatten()
+    return flat[:: max(1, len(flat) // count) | 1].float().cpu()
+
+
+class Worker:
+    def __init__(self, workload: str, mode: str, device: str) -> None:
+        torch.manual_seed(0)
+        self.gpu = device == "cuda"
+        self.mode = mode
+        self.case = WORKLOADS[workload](Setting(device, reference=mode == REFERENCE))
+        self.input = self.case.new_input()
+        self.function: Callable[..., Any] = self.case.model
+        torch.set_grad_enabled(self.case.trains)
+        if mode == REFERENCE:
+            torch.backends.cudnn.allow_tf32 = False
+        elif mode in STOCK:
+            self.function = torch.compile(self.case.model, mode=mode)
+        elif mode != "eager":  # ours, with any options after it: inductor_ext:name=value
+            options = dict(pair.split("=") for pair in mode.split(":")[1:])
+            self.function = torch.compile(self.case.model, backend=OURS, options={"strict": True, **options})
+
+    def _call(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.case.trains:
+            return self.function(x)
+        self.case.model.zero_grad()
+        loss = self.function(x)
+        loss.backward()
+        return loss.detach()
+
+    def _timed(self, x: torch.Tensor, keep: Callable[[Any], None] = lambda _: None) -> float:
+        start = time.perf_counter()
+        result = self._call(x)
+        if self.gpu:
+            torch.cuda.synchronize()
+        elapsed = time.perf_counter() - start
+        keep(result)
+        return elapsed
+
+    def first_call(self) -> float:
+        if self.gpu:
+            torch.cuda.synchronize()
+        return self._timed(self.input)
+
+    def warm_up(self) -> None:
+        gc.collect()
+        if self.gpu:
+            torch.cuda.empty_cache()
+        for _ in range(5):
+            self._timed(self.input)
+
+    def values(self) -> dict[str, Any]:
+        """Evenly spaced elements of the output and of each gradient."""
+        found = {"error": _sample(self._call(self.input), 1 << 20).numpy()}
+        if self.case.trains:
+            found["gradient_error"] = torch.cat([_sample(p.grad, 1 << 14) for p in self.case.model.parameters()]).numpy()
+        return found
+
+    def _median(self, seconds: float, call: Callable[[], float]) -> float:
+        deadline = time.perf_counter() + seconds
+        times = [call() for _ in range(3)]
+        while time.perf_counter() < deadline:
+            times.append(call())
+        return statistics.median(times)
+
+    def steady(self, seconds: float) -> float:
+        return self._median(seconds, lambda: self._timed(self.input))
+
+    def rotating(self, seconds: float) -> dict[str, Any]:
+        """Rotates through live inputs and keeps the latest outputs, as a server does."""
+        import inductor_ext
+
+        inputs = itertools.cycle([self.case.new_input() for _ in range(ROTATION)])
+        kept: collections.deque[Any] = collections.deque(maxlen=ROTATION)
+        for _ in range(2 * ROTATION):
+            self._timed(next(inputs), kept.append)
+        before = inductor_ext.counters()
+        rotating, fixed = [], []
+        for _ in range(5):
+            rotating.append(self._median(seconds / 5, lambda: self._timed(next(inputs), kept.append)))
+            fixed.append(self.steady(seconds / 5))
+        ratio = statistics.median(a / b for a, b in zip(rotating, fixed, strict=True))
+        return {"rotating_ratio": ratio, "rotating_counters": dict(inductor_ext.counters() - before)}
+
+    def kernels(self) -> list[tuple[str, int, float]]:
+        """Each kernel's name, launches and total microseconds in one call, the costliest first."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self._timed(self.input)
+        events = [each for each in profile.key_averages() if each.device_type == torch.autograd.DeviceType.CUDA]
+        return sorted(((each.key, each.count, each.device_time_total) for each in events), key=lambda row: -row[2])
+
+    def memory(self) -> dict[str, int]:
+        """The peak of torch's allocator over steady calls, and what it holds now."""
+        self.case.model.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            self._timed(self.input)
+        return {
+            "allocated_peak": torch.cuda.max_memory_allocated(),
+            "reserved_peak": torch.cuda.max_memory_reserved(),
+            "reserved_current": torch.cuda.memory_reserved(),
+        }
+
+
+def serve(connection: Connection, cache: str, *arguments: str) -> None:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=os.path.join(cache, "triton"))
+    worker = None
+    for method, args in iter(connection.recv, None):
+        try:
+            if method == "open_device":
+                connection.send((torch.zeros(1, device="cuda").item(), None))
+                continue
+            worker = worker or Worker(*arguments)
+            connection.send((getattr(worker, method)(*args), None))
+        except Exception:
+            connection.send((None, traceback.format_exc()))

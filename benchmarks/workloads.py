@@ -1,0 +1,147 @@
+"""Public architectures with random weights. On a CPU they are shrunk."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    device: str
+    reference: bool = False  # the same weights and inputs, computed in float32
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def shrunk(self) -> bool:
+        return self.device == "cpu"
+
+    def cast(self, value: Any) -> Any:
+        value = value.to(self.device, torch.float32 if self.shrunk else self.dtype)
+        return value.float() if self.reference else value
+
+    def make(self, model: Callable[[], torch.nn.Module]) -> Any:
+        with torch.device(self.device):
+            return self.cast(model()).eval()
+
+    def depth(self, layers: int) -> int:
+        return 1 if self.shrunk else layers
+
+    def tokens(self, batch: int, length: int) -> torch.Tensor:
+        return torch.randint(1000, (batch, length), device=self.device)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    model: torch.nn.Module
+    new_input: Callable[[], torch.Tensor]
+    trains: bool = False
+
+
+class Field(torch.nn.Module):
+    """One field of a transformers model's output."""
+
+    def __init__(self, model: torch.nn.Module, name: str) -> None:
+        super().__init__()
+        self.model, self.name = model, name
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return getattr(self.model(x, labels=x) if self.name == "loss" else self.model(x), self.name)
+
+
+class Decode(torch.nn.Module):
+    """One token against a half-full static cache, which is wound back before each call."""
+
+    def __init__(self, model: Any, prompt: torch.Tensor) -> None:
+        from transformers import StaticCache
+
+        super().__init__()
+        self.model, self.position = model, prompt.shape[1]
+        self.cache = StaticCache(config=model.config, max_cache_len=2 * self.position)
+        with torch.no_grad():
+            model(prompt, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
+
+    def forward(self, token: torch.Tensor) -> torch.Tensor:
+        for layer in self.cache.layers:
+            layer.cumulative_length.fill_(self.position)
+        return self.model(token, past_key_values=self.cache, use_cache=True).logits
+
+
+def mlp(setting: Setting, rows: int = 8, width: int = 256, layers: int = 4, activation: Any = torch.nn.ReLU) -> Case:
+    model = setting.make(
+        lambda: torch.nn.Sequential(*(part for _ in range(layers) for part in (torch.nn.Linear(width, width), activation())))
+    )
+    return Case(model, lambda: setting.cast(torch.randn(rows, width)))
+
+
+def bert(setting: Setting, batch: int, length: int) -> Case:
+    from transformers import BertConfig, BertModel
+
+    model = setting.make(lambda: BertModel(BertConfig(num_hidden_layers=setting.depth(12))))
+    return Case(Field(model, "last_hidden_state"), lambda: setting.tokens(min(batch, 4) if setting.shrunk else batch, length))
+
+
+def _llama(setting: Setting, **more: Any) -> Any:
+    """The shapes of Llama-3.2-1B."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    width, vocabulary = (256, 1000) if setting.shrunk else (2048, 128256)
+    config = LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=setting.depth(16),
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        **more,
+    )
+    return setting.make(lambda: LlamaForCausalLM(config))
+
+
+def llama_decode(setting: Setting, batch: int = 1) -> Case:
+    return Case(Decode(_llama(setting), setting.tokens(batch, 512)), lambda: setting.tokens(batch, 1))
+
+
+def llama_prefill(setting: Setting) -> Case:
+    length = 512 if setting.shrunk else 2048
+    return Case(Field(_llama(setting, use_cache=False), "logits"), lambda: setting.tokens(1, length))
+
+
+def gpt2_train(setting: Setting) -> Case:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=setting.depth(12), use_cache=False, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    model = setting.make(lambda: GPT2LMHeadModel(config)).train()
+    return Case(Field(model, "loss"), lambda: setting.tokens(*((1, 16) if setting.shrunk else (8, 1024))), trains=True)
+
+
+def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrunk: Any) -> Case:
+    import timm
+
+    model = timm.create_model(name, **(shrunk if setting.shrunk else {}))
+    for label, parameter in model.named_parameters():
+        if parameter.dim() == 1 and label.endswith(("weight", "gamma")):
+            parameter.data.uniform_(0.3, 0.8)  # some start at zero, which would hide their branch from the error
+    model = setting.cast(model).to(memory_format=torch.channels_last).eval()
+    return Case(model, lambda: setting.cast(torch.randn(batch, 3, side, side)).contiguous(memory_format=torch.channels_last))
+
+
+Workload = Callable[[Setting], Case]
+
+LATENCY: dict[str, Workload] = {
+    "mlp": mlp,
+    "bert_b1": functools.partial(bert, batch=1, length=128),
+    "vit_b1": functools.partial(vision, name="vit_base_patch16_224", depth=1),
+    "resnet50_b1": functools.partial(vision, name="resnet50", layers=(1, 1, 1, 1)),
+    "llama_decode": llama_decode,
+}
+THROUGHPUT: dict[str, Workload] = {
+    "bert_b64": functools.partial(bert, batch=64, length=256),
+    "llama_prefill": llama_prefill,
+    "gpt2_train": gpt2_train,
+}
+GROUPS = {"latency": LATENCY, "throughput": THROUGHPUT}
+WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -1,0 +1,61 @@
+import contextlib
+import gc
+
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+    gc.collect()
+
+
+@pytest.fixture
+def driver():
+    """The simulated driver, with the backend compiling for it."""
+    if torch.cuda.is_available():
+        pytest.skip("a process has one driver, and this one has a real one")
+    from .simulator import simulated_gpu
+
+    with simulated_gpu() as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def accelerator(request):
+    """Makes new tensors on the GPU, or on the simulated one where there is none."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("driver")
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def new_stream(request, accelerator):
+    """Gives context managers, each of which makes a stream of its own current."""
+    if accelerator == "cpu":
+        simulated, handles = request.getfixturevalue("driver"), iter(range(0x100, 0x200))
+        return lambda: simulated.on_stream(next(handles))
+
+    @contextlib.contextmanager
+    def on_stream():
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(stream):
+            yield
+        stream.synchronize()
+
+    return on_stream

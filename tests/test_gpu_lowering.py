@@ -1,0 +1,32 @@
+"""Schedules that only a GPU graph has. These run on a GPU, or else on the simulated one."""
+
+import torch
+import torch.nn.functional as F
+from torch._inductor import metrics
+
+from .helpers import assert_close, check, compiled
+
+
+def test_mix_order_reduction(accelerator):
+    x, weight, bias = (torch.randn(shape, device=accelerator, requires_grad=True) for shape in ((96, 48), (48,), (48,)))
+    gradient = torch.randn_like(x)
+    options = {"triton.mix_order_reduction_non_strict_mode": True, "force_disable_caches": True}
+    metrics.reset()
+    results = [each(x, (48,), weight, bias) for each in (compiled(F.layer_norm, options=options), F.layer_norm)]
+    assert_close(*(torch.autograd.grad(each, (x, weight, bias), gradient) for each in results))
+    assert metrics.codegen_mix_order_reduction == 1
+
+
+def test_tiled_kernel_with_dynamic_sizes(accelerator):
+    fast = compiled(lambda x, y: x + y.t(), dynamic=True)
+    for rows, columns in ((40, 70), (33, 5)):
+        x, y = torch.randn(rows, columns, device=accelerator), torch.randn(columns, rows, device=accelerator)
+        assert_close(fast(x, y), x + y.t())
+
+
+def test_foreach_kernel(accelerator):
+    check(lambda xs: torch._foreach_mul_(xs, 2.0), [torch.randn(size, device=accelerator) for size in (5, 1100, 64)])
+
+
+def test_split_scan_zeroes_its_workspace(accelerator):
+    check(lambda x: (x + 1).cumsum(0), torch.randint(9, (40000,), device=accelerator), calls=4)

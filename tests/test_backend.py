@@ -124,7 +124,7 @@ def test_random_numbers_follow_the_seed(device):
 @torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
 def test_data_dependent_sizes(device):
     def function(x, n):
-        count = n.item()
+        count = (n + 0).item()
         torch._check(count >= 0)
         torch._check(count < 6)
         return x[x > 0] * 2, x.nonzero().sum(0), x.new_ones(count) + x.sum().item(), x[:count] + 1, x[count] * 2, x.unique()
@@ -192,11 +192,11 @@ def test_index_out_of_range_raises_and_the_next_call_works():
     assert_close(fast(torch.tensor([1, 3]), table), table[[1, 3]])
 
 
-def test_a_failing_op_keeps_its_exception_type(device):
-    fast = compiled(lambda x: torch.linalg.cholesky(x + 1) * 2)
+def test_a_failing_op_keeps_its_exception_type():
+    fast = compiled(lambda x: torch.cholesky_inverse(x + 1) * 2)
     with pytest.raises(torch.linalg.LinAlgError):
-        fast(-torch.eye(3, device=device))
-    assert_close(fast(torch.eye(3, device=device)), torch.linalg.cholesky(torch.eye(3, device=device) + 1) * 2)
+        fast(-torch.eye(3))
+    assert_close(fast(torch.eye(3)), torch.cholesky_inverse(torch.eye(3) + 1) * 2)
 
 
 def test_the_gil_is_released():

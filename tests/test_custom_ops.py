@@ -75,6 +75,7 @@ def test_mutation_and_no_result(define, device):
         return y + z
 
     check(function, torch.randn(4, device=device), calls=2)
+    check(lambda x: (x * 2, op(x, []))[0] + 1, torch.randn(4, device=device))
 
 
 def test_symbolic_arguments(define):

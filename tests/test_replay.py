@@ -29,7 +29,7 @@ def warm(fast, *args):
 def three_kernels(x, scale=1.0):
     """Reductions over alternating axes, which cannot be fused."""
     x = (x * scale).softmax(0) + x
-    return x.softmax(1).cumsum(0)
+    return x.softmax(1).log_softmax(0)
 
 
 def in_mode(model, mode):

@@ -19,7 +19,7 @@ from ..errors import FallbackError, FallbackReason
 from ..options import Options
 from ..wrappers import build
 from ..wrappers.cache import digest
-from . import artifact, calling, host, lowering, wrapper
+from . import artifact, calling, host, lowering, repairs, wrapper
 from .schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class _Compiler:
             self.saved_parameters = calling.outputs_that_view(graph, stable)
         versioned = calling.versioned_inputs(self.dynamo_inputs, len(example_inputs)) if kind == "inference" else None
         finish = functools.partial(self._finish, kind, stable, versioned)
-        with _cache_tag(self.tag), wrapper.installed(finish, strict=self.options.strict):
+        with _cache_tag(self.tag), wrapper.installed(finish, strict=self.options.strict), repairs.applied():
             try:
                 return compile_fx.compile_fx_inner(graph, example_inputs, **kwargs)
             except InductorError as error:

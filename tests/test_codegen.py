@@ -1,0 +1,193 @@
+"""The planner, verifier and printer, on Programs that never saw torch."""
+
+import ctypes
+import dataclasses
+import json
+import math
+import struct
+
+import pytest
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inductor_ext import codegen
+from inductor_ext.codegen import cpp, expr, planner, serialize, text, verifier
+from inductor_ext.codegen import program as p
+from inductor_ext.wrappers import build
+from inductor_ext.wrappers.cache import Cache
+
+from . import programs
+from .programs import ROWS
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def test_printed_program():
+    (plan,) = planner.plan(programs.layer(4), replay=True)
+    assert_expected_inline(text.describe(plan.program), """\
+program test(x, weight)
+  rows = x.size(0)
+  allocate arena0
+  allocate y
+  replay
+  {
+    a = buffer(128 bytes, gpu:0)
+    staged2_0 = buffer(128 bytes, gpu:0)
+    copy[1, 1, 1](staged2_0:uint8[128]{1}, x:uint8[128]{1}, 128)
+    aten::mm.out(staged2_0:float32[4, 8]{8, 1}, weight:float32[8, 8]{8, 1}, a:float32[4, 8]{8, 1})
+    b = buffer(128 bytes, gpu:0)
+    relu[1, 1, 1](a:float32[4, 8]{8, 1}, b:float32[4, 8]{8, 1}, 32)
+    y = buffer(128 bytes, gpu:0)
+    relu[1, 1, 1](b:float32[4, 8]{8, 1}, y:float32[4, 8]{8, 1}, 32)
+  }
+  release x
+  return y:float32[4, 8]{8, 1}
+""")
+
+
+def test_printed_wrapper():
+    assert_expected_inline(codegen.generate(programs.layer(ROWS), replay=False), """\
+#include <ix/program.h>
+
+using namespace ix;
+
+static const bool inputs[] = {
+  true,
+  false,
+  {},
+};
+static const OpInfo ops[] = {
+  {"aten::mm", "out", OpKind::library},
+  {},
+};
+static const KernelInfo kernels[] = {
+  {"relu", "www", 0, 128, 0, 1, false, false},
+  {"copy", "www", 0, 128, 0, 1, false, false},
+  {},
+};
+static const char* const strings[] = {
+  {},
+};
+
+static void run(const Call& call) {
+  Host& host = *call.host;
+  Gpu& gpu = *call.gpu;
+  Word v_rows;
+  v_rows = host.measure(0, Measure::size, 0);
+  {
+    const Word v_offset0 = (Word(256) * op::floordiv((Word(255) + (Word(32) * v_rows)), Word(256)));
+    host.allocate(2, (Word(512) * op::floordiv((Word(255) + (Word(32) * v_rows)), Word(256))), 0);
+    { const Word w[] = {kTensor, 0, 0, 6, 0, 0, 2, v_rows, 8, 8, 1, kTensor, 1, 0, 6, 0, 0, 2, 8, 8, 8, 1, kTensor, 2, 0, 6, 0, 0, 2, v_rows, 8, 8, 1, 0}; host.op(0, w); }  // "aten::mm"
+    host.release(0);
+    { const Word w[] = {op::floordiv((Word(15) + v_rows), Word(16)), 1, 1, 2, 0, 2, v_offset0, -1, (Word(8) * v_rows)}; gpu.launch(0, w); }  // "relu"
+    host.allocate(3, (Word(32) * v_rows), 0);
+    { const Word w[] = {op::floordiv((Word(15) + v_rows), Word(16)), 1, 1, 2, v_offset0, 3, 0, -1, (Word(8) * v_rows)}; gpu.launch(0, w); }  // "relu"
+    host.release(2);
+    { const Word w[] = {kTensor, 3, 0, 6, 0, 0, 2, v_rows, 8, 8, 1}; host.output(1, w); }
+    return;
+  }
+}
+
+IX_EXPORT const Program ix_program = {kAbiVersion, "test", 0, 4, {inputs, 2}, {ops, 1}, {kernels, 2}, {strings, 0}, run};
+""")
+
+
+def test_plain_data_round_trip():
+    program = programs.layer(ROWS)
+    odd = p.Op("a::b", "", (-0.0, math.inf, "text", None, (1, p.Literal("bool", expr.apply("lt", ROWS**2, 3)))))
+    program = dataclasses.replace(program, steps=(*program.steps, p.Branch(ROWS, ((odd,), ()))))
+    restored = serialize.from_data(json.loads(json.dumps(serialize.to_data(program))))
+    assert restored == program
+    assert codegen.generate(restored, replay=True) == codegen.generate(program, replay=True)
+
+
+def test_a_large_graph_is_not_replayed_and_a_dynamic_one_decides_per_call():
+    def regions(plan):
+        return sum(isinstance(step, p.Region) for step in plan.program.steps)
+
+    assert [*map(regions, planner.plan(programs.layer(1 << 22), replay=True))] == [0]
+    small, large = planner.plan(programs.layer(ROWS), replay=True)
+    assert (regions(small), regions(large)) == (1, 0)
+    assert [expr.evaluate(small.condition, {ROWS: rows}) for rows in (4, 1 << 22)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (programs.relu("x", "late", 4), "late is used by relu before it is defined"),
+        (p.Check(expr.symbol("unknown"), ""), "unknown is used by a Check step before it is defined"),
+        (p.Launch("absent", ()), "absent is launched but not defined"),
+        (p.Launch("relu", (programs.matrix("x", 4),), (1, 1, 1)), "relu takes 3 arguments, not 1"),
+        (p.Launch("relu", (1, 2, 3), (1, 1, 1)), "argument x of relu must be a tensor"),
+        (p.Launch("relu", (p.View("x", "int8"), None, 3), (1, 1, 1)), "must be float32, not int8"),
+        (p.Launch("relu", (None, None, 0.5), (1, 1, 1)), "argument count of relu must be an integer"),
+        (p.Launch("relu", (None, None, 1)), "a grid of 0 dimensions"),
+    ],
+)
+def test_verifier_rejects_program(step, message):
+    with pytest.raises(verifier.InvalidProgram, match=message):
+        verifier.verify_program(programs.program((step, p.Declare("late")), {"x": 4, "late": 4}, []))
+
+
+def test_verifier_rejects_plans():
+    (plan,) = planner.plan(programs.layer(ROWS), replay=False)
+    verifier.verify_plan(plan)
+    # Right for the typical size, and wrong for a larger one.
+    packed = {**plan.places, "a": planner.Place("arena0", 0), "b": planner.Place("arena0", 128)}
+    with pytest.raises(verifier.InvalidProgram, match="b overlaps a while both are alive"):
+        verifier.verify_plan(dataclasses.replace(plan, places=packed))
+
+    def with_steps(steps):
+        return dataclasses.replace(plan, program=dataclasses.replace(plan.program, steps=tuple(steps)))
+
+    with pytest.raises(verifier.InvalidProgram, match="y is used while it is not allocated"):
+        verifier.verify_plan(with_steps(step for step in plan.program.steps if step != p.Allocate("y")))
+    with pytest.raises(verifier.InvalidProgram, match="uses x, which moves between calls"):
+        verifier.verify_plan(with_steps(p.Region((s,)) if isinstance(s, p.Op) else s for s in plan.program.steps))
+
+
+@seeded
+@given(st.data(), st.booleans())
+def test_any_schedule_gets_a_valid_plan(data, replay):
+    sizes, steps = {"x": ROWS}, []
+    for index in range(data.draw(st.integers(1, 14))):
+        source, name = data.draw(st.sampled_from(list(sizes))), f"b{index}"
+        sizes[name] = data.draw(st.sampled_from([1, 40, 100_000, 3_000_000, ROWS, ROWS * ROWS]))
+        rows = expr.apply("min", sizes[source], sizes[name])
+        opaque = p.Op("a::b", "", (programs.matrix(source, rows), programs.matrix(name, rows)))
+        steps += [p.Declare(name), data.draw(st.sampled_from([programs.relu(source, name, rows), programs.mm(source, name, rows), opaque]))]
+    outputs = data.draw(st.lists(st.sampled_from(list(sizes)), max_size=3))
+    plans = planner.plan(programs.program(steps, sizes, outputs), replay=replay)
+    for plan in plans:
+        verifier.verify_plan(plan)
+    assert plans[-1].condition == 1
+
+
+def test_printed_expressions_have_pythons_values(tmp_path):
+    a, b, x = expr.symbol("a"), expr.symbol("b"), expr.symbol("x", integer=False)
+    binary = "floordiv mod max min truediv eq ne lt le gt ge".split()  # noqa: SIM905
+    cases = [expr.apply(name, *pair) for name in binary for pair in ((a, b), (x, b), (a * a - 3, 2**33))]
+    cases += [expr.apply(name, x) for name in ("floor", "ceil", "to_int", "round_even", "abs", "tanh")]
+    cases += [expr.apply(name, a, b) for name in ("bit_and", "bit_or", "bit_xor")]
+    cases += [expr.apply(name, a, 3) for name in ("ipow", "lshift", "rshift", "pow")]
+    cases += [expr.apply("select", expr.apply("lt", a, b), x, a), expr.apply("round_decimal", x, 1), expr.round_up(a, 256)]
+    cases += [math.inf, -math.inf, math.nan, -0.0, 0.1, -(2**63)]
+    body = "".join(f"out[{n}] = {cpp.expression(case)};\n" for n, case in enumerate(cases))
+    source = f"#include <ix/program.h>\nusing namespace ix;\nIX_EXPORT void f(Word v_a, Word v_b, double v_x, double* out) {{{body}}}"
+    function = ctypes.CDLL(build.build_wrapper(Cache(tmp_path), source)).f
+    function.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_double, ctypes.c_void_p]
+    out = (ctypes.c_double * len(cases))()
+
+    @seeded
+    @given(st.tuples(st.integers(-1000, 1000), st.integers(-9, 9).filter(bool), st.integers(-99, 99).map(lambda n: n / 4)))
+    def compare(values):
+        function(*values, out)
+        for case, actual in zip(cases, out, strict=True):
+            expected = expr.evaluate(case, dict(zip((a, b, x), values, strict=True)))
+            if isinstance(case, float):
+                assert struct.pack("d", actual) == struct.pack("d", case)
+            else:
+                assert actual == pytest.approx(expected, rel=1e-15, abs=0), case
+
+    compare()

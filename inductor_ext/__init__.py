@@ -3,8 +3,27 @@
 Importing this package loads neither torch's compiler nor Triton, and starts no device.
 """
 
-from .errors import FallbackError, FallbackReason, OptionError
+from . import overrides
+from .errors import FallbackError, FallbackReason, OptionError, OverrideError
+from .explain import explain
+from .native import NativeKernel, native_kernel
 from .options import config
+from .overrides.registry import aot_enabled, override, set_aot_enabled
 from .status import counters, fallbacks
 
-__all__ = ["FallbackError", "FallbackReason", "OptionError", "config", "counters", "fallbacks"]
+__all__ = [
+    "FallbackError",
+    "FallbackReason",
+    "NativeKernel",
+    "OptionError",
+    "OverrideError",
+    "aot_enabled",
+    "config",
+    "counters",
+    "explain",
+    "fallbacks",
+    "native_kernel",
+    "override",
+    "overrides",
+    "set_aot_enabled",
+]

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import options as option_set
-
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
@@ -17,8 +15,6 @@ def backend(
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    from .inductor import compile as compiler
-    from .inductor import settings
+    from .inductor.compile import compile_graph
 
-    ours, inductors = option_set.split(options or {})
-    return compiler.compile_graph(graph, example_inputs, option_set.resolve(ours), settings.patches(mode, inductors))
+    return compile_graph(graph, example_inputs, mode, options or {})

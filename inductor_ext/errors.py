@@ -10,6 +10,10 @@ class OptionError(ValueError):
     """An option's name or value is not understood."""
 
 
+class OverrideError(RuntimeError):
+    """An override cannot be registered, or does not do what the op that it replaces does."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     matches = difflib.get_close_matches(name, list(known), n=1)

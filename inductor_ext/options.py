@@ -2,10 +2,15 @@
 
 import contextlib
 import dataclasses
+import inspect
+import json
 import os
+import pkgutil
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from . import switches
 from .errors import OptionError, nearest
 
 ENVIRONMENT_PREFIX = "INDUCTOR_EXT_"
@@ -20,12 +25,64 @@ def parse_flag(value: Any) -> bool:
     raise ValueError("it must be true or false")
 
 
+def parse_names(value: Any) -> tuple[str, ...]:
+    parts = [value] if isinstance(value, str) else value or ()
+    if not isinstance(parts, list | tuple | set | frozenset) or not all(isinstance(part, str) for part in parts):
+        raise ValueError("it must be a list of names, or names separated by commas")
+    return tuple(dict.fromkeys(name.lower() for part in parts for name in re.findall(r"[^\s,;'\"\[\]]+", part)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Names to try first: for every op, or for the ops that are listed."""
+
+    everywhere: tuple[str, ...] = ()
+    by_op: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+
+def _parse_order(value: Any) -> Order:
+    if isinstance(value, Order):
+        return value
+    if isinstance(value, str) and value.strip().startswith("{"):
+        value = json.loads(value)
+    elif isinstance(value, str) and "=" in value:  # gelu=mine,inductor; mm=builtin
+        first, *rest = re.split(r"([\w.:]+)\s*=", value)
+        if first.strip():
+            raise ValueError(f"{first.strip()!r} comes before the first op")
+        value = dict(zip(rest[::2], rest[1::2], strict=True))
+    if isinstance(value, Mapping):
+        ops = (op.__name__ if inspect.isfunction(op) else str(op).strip() for op in value)
+        order = Order(by_op=tuple(zip(ops, map(parse_names, value.values()), strict=True)))
+    else:
+        order = Order(parse_names(value))
+    if any("fastest" in names and len(names) > 1 for names in (order.everywhere, *dict(order.by_op).values())):
+        raise ValueError("'fastest' stands alone")
+    return order
+
+
+def _parse_function(value: Any) -> Callable[..., Any] | None:
+    if isinstance(value, str):
+        try:
+            value = pkgutil.resolve_name(value.strip())
+        except Exception as error:
+            raise ValueError(f"it cannot be imported ({type(error).__name__}: {error})") from None
+        if value is None:
+            raise ValueError("it is not callable")
+    if value is not None and not callable(value):
+        raise ValueError("it is not callable")
+    return value
+
+
 def _option(default: Any, parse: Callable[[Any], Any]) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse})
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    override_order: Order = _option(Order(), _parse_order)
+    override_order_fn: Callable[..., Any] | None = _option(None, _parse_function)
+    disabled_overrides: tuple[str, ...] = _option((), parse_names)
+    verify_overrides: bool = _option(False, parse_flag)
     cuda_graphs: bool = _option(True, parse_flag)
     strict: bool = _option(False, parse_flag)
 
@@ -58,6 +115,7 @@ class Config:
         if name not in _FIELDS:
             raise OptionError(f"inductor_ext has no option {name!r}.{nearest(name, _FIELDS)}")
         vars(self)[name] = _parse(name, value, name)
+        switches.changed()
 
     def __dir__(self) -> list[str]:
         return [*_FIELDS, "patch"]
@@ -73,6 +131,7 @@ class Config:
             for name in values:
                 vars(self).pop(name, None)
             vars(self).update(before)
+            switches.changed()
 
 
 config = Config()

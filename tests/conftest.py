@@ -4,6 +4,8 @@ import gc
 import pytest
 import torch
 
+import inductor_ext
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -15,6 +17,8 @@ def pytest_collection_modifyitems(items):
 def fresh_compiler():
     torch.manual_seed(0)
     yield
+    for name in {each.name for each in inductor_ext.overrides.registered()}:
+        inductor_ext.overrides.remove(name)
     torch.compiler.reset()
     gc.collect()
 

@@ -47,7 +47,7 @@ program test(x, weight)
 
 
 def test_printed_wrapper():
-    assert_expected_inline(codegen.generate(programs.layer(ROWS), replay=False), """\
+    assert_expected_inline(codegen.generate(programs.layer(ROWS), replay=False)[1], """\
 #include <ix/program.h>
 
 using namespace ix;

@@ -38,8 +38,12 @@ def sources_digest(*folders: Path) -> str:
     return digest(*(file.read_bytes() for file in files))
 
 
-def run_compiler(arguments: Sequence[str | Path]) -> None:
-    command = [*compiler(), *map(str, arguments)]
+def platform_digest() -> str:
+    return digest(platform.machine(), *platform.libc_ver(), sources_digest(INCLUDE))
+
+
+def run_compiler(arguments: Sequence[str | Path], program: Sequence[str] = ()) -> None:
+    command = [*(program or compiler()), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise BuildError(f"the C++ compiler failed ({done.returncode}):\n{shlex.join(command)}\n{done.stderr[-4000:]}")
@@ -47,7 +51,7 @@ def run_compiler(arguments: Sequence[str | Path]) -> None:
 
 def shared_library(cache: Cache, stem: str, source: Path, flags: Sequence[str], *depends_on: str) -> Path:
     """`depends_on` stands for the source and every header that it includes but our public ones."""
-    key = digest(platform.machine(), *platform.libc_ver(), sources_digest(INCLUDE), *flags, *depends_on)
+    key = digest(platform_digest(), *flags, *depends_on)
     common = ["-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", f"-I{INCLUDE}"]
     return cache.library(f"{stem}-{key}.so", lambda output: run_compiler([*common, source, *flags, "-o", output]))
 

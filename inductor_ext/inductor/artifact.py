@@ -8,10 +8,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .. import codegen
 from ..codegen import program as p
 from ..wrappers import build
-from . import cpu_kernels, host, workers
+from . import cpu_kernels, foreign, host, workers
 
 # Inductor keeps its modules for good. `call` is made on request so that only the compiled graph holds it, and its
 # recordings and arena go when that does.
@@ -58,9 +57,9 @@ class Artifact:
     versioned_inputs: tuple[int, ...] | None
 
     @staticmethod
-    def of(program: p.Program, constants: list[str], versioned: tuple[int, ...] | None, *, replay: bool) -> "Artifact":
+    def of(program: p.Program, source: str, constants: list[str], versioned: tuple[int, ...] | None) -> "Artifact":
         return Artifact(
-            source=codegen.generate(program, replay=replay),
+            source=source,
             uses_gpu=bool(program.gpus),
             gpu_images=tuple(base64.b64encode(kernel.binary).decode() for kernel in program.gpu_kernels),
             cpu_sources=tuple(kernel.source for kernel in program.cpu_kernels),
@@ -73,6 +72,8 @@ class Artifact:
 
     def load(self, namespace: Mapping[str, Any]) -> Callable[[list[Any]], Any]:
         cpu_addresses = cpu_kernels.start_building(self.cpu_sources)
+        if "inductor_ext::native" in self.source:
+            foreign.start()
         library = build.build_wrapper(workers.cache(), self.source)
         boxed, unwrapped = host.adapter().load(
             os.fsencode(library),

@@ -1,15 +1,24 @@
 """What happens between Dynamo and a Program on each call."""
 
-import copy
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch.fx import GraphModule
 
+from ..options import Options
+from ..overrides import registry
+from ..overrides.selection import Selector, State
+from ..wrappers import build
+from ..wrappers.cache import digest
 from . import host
+from .interception import Interceptor
 
 Function = Callable[..., Any]
 
@@ -50,15 +59,11 @@ def versioned_inputs(dynamo_inputs: int, graph_inputs: int) -> tuple[int, ...] |
     return tuple(meta.mutated_graph_handled_indices_seen_by_autograd) if plain else None
 
 
-def _with_attributes(function: Function, compiled: Function) -> Function:
-    """torch's precompile looks for `serialize` on a backend's result."""
-    if hasattr(compiled, "serialize"):
-        function.serialize = compiled.serialize  # type: ignore[attr-defined]
-    return function
-
-
 def unwrapped(function: Function, compiled: Function) -> Function:
-    return _with_attributes(functools.partial(function), compiled)
+    direct = functools.partial(function)
+    if hasattr(compiled, "serialize"):  # torch's precompile looks for it
+        direct.serialize = compiled.serialize  # type: ignore[attr-defined]
+    return direct
 
 
 def mutated_inputs(graph: GraphModule) -> tuple[int, ...]:
@@ -69,21 +74,46 @@ def mutated_inputs(graph: GraphModule) -> tuple[int, ...]:
     )
 
 
-def eager_copy(graph: GraphModule) -> Function:
-    """Compiling edits the graph in place."""
-    nodes = copy.deepcopy(graph.graph)
-    for node in nodes.nodes:
-        node.meta = {}
-    return torch.fx._lazy_graph_module._LazyGraphModule(graph, nodes)
-
-
-def guard_aliasing(compiled: Function, eager: Function, mutated: tuple[int, ...], examples: Sequence[Any]) -> Function:
+def aliasing_check(mutated: tuple[int, ...], examples: Sequence[Any]) -> Callable[[tuple[Any, ...]], bool] | None:
     """Kernels assume that a mutated input shares no memory with another, and no guard of Dynamo's checks that."""
-    overlaps = host.adapter().overlaps
-    if any(map(torch._subclasses.fake_tensor.is_fake, examples)) or overlaps(tuple(examples), mutated):
-        return compiled  # compiled for this aliasing, which AOTAutograd does guard
+    if not mutated or any(map(torch._subclasses.fake_tensor.is_fake, examples)):
+        return None
+    storages = [each.untyped_storage()._cdata if isinstance(each, torch.Tensor) and torch._C._has_storage(each) else None for each in examples]
+    if any(storages[index] and storages.count(storages[index]) > 1 for index in mutated):
+        return None  # compiled for this aliasing, which AOTAutograd does guard
 
-    def call(*args: Any) -> Any:
-        return eager(*args) if overlaps(args, mutated) else compiled(*args)
+    @functools.cache
+    def native() -> Any:
+        try:
+            return host.adapter().overlaps
+        except build.NoCompiler:
+            return lambda *_: False
 
-    return _with_attributes(call, compiled)
+    return lambda args: native()(args, mutated)
+
+
+def run_eagerly(graph: GraphModule, args: Sequence[Any], state: State) -> Any:
+    """Unconditional overrides are what their ops mean, so they hold here too."""
+    meanings = tuple(entry for entry in state.overrides if entry.unconditional and entry.group == registry.USER)
+    if not meanings:
+        return graph(*args)
+    bare = dataclasses.replace(state, overrides=meanings, options=Options())
+    with compile_lock, Interceptor(Selector(bare), eager=True).installed(), torch._dispatch.python.enable_python_dispatcher():
+        return graph(*args)
+
+
+@contextlib.contextmanager
+def as_dynamo_compiles() -> Iterator[None]:
+    """The state in which Dynamo calls a backend."""
+    grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad), torch._dynamo.utils.preserve_rng_state():
+        yield
+
+
+@functools.cache
+def own_digest() -> str:
+    """Any change to this package changes what it generates, also where its version stays the same."""
+    package = Path(__file__).parent.parent
+    folders = (package, package / "codegen", package / "wrappers")
+    files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".h", ".cpp")}
+    return digest(*sorted(file.read_bytes() for file in files))

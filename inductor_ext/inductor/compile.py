@@ -1,10 +1,9 @@
-"""Takes a Dynamo graph through AOTAutograd and Inductor to our wrapper."""
+"""Takes a Dynamo graph through overrides, AOTAutograd and Inductor to our wrapper."""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,25 +12,51 @@ from torch._inductor.exc import InductorError
 from torch._logging import trace_structured
 from torch.fx import GraphModule
 
-from .. import status
+from .. import codegen, options, status, switches
 from ..codegen.text import describe
 from ..errors import FallbackError, FallbackReason
-from ..options import Options
+from ..overrides import languages, registry
+from ..overrides.fingerprint import Fingerprint
+from ..overrides.selection import Selector, State
+from ..report import Report
 from ..wrappers import build
 from ..wrappers.cache import digest
-from . import artifact, calling, host, lowering, repairs, wrapper
+from . import artifact, builtin, calling, fastest, foreign, host, lowering, patterns, repairs, settings, summary, variants, wrapper
+from .interception import Interceptor
 from .schedule import Schedule
 
 log = logging.getLogger(__name__)
 
+Function = Callable[..., Any]
 
-@functools.cache
-def _own_digest() -> str:
-    """Any change to this package changes what it generates, also where its version stays the same."""
-    package = Path(__file__).parent.parent
-    folders = (package, package / "codegen", package / "wrappers")
-    files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".h", ".cpp")}
-    return digest(*sorted(file.read_bytes() for file in files))
+
+def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]) -> Function:
+    registry.load_entry_points()
+
+    def options_given(scope: switches.Scope) -> tuple[dict[str, Any], dict[str, Any]]:
+        return options.split({**given, **(scope.report.options if scope.report else {})})
+
+    def state_now() -> State:
+        return State.now(options.resolve(options_given(switches.scope.get())[0]), builtin.overrides())
+
+    def build_variant(graph: GraphModule, examples: Sequence[Any], real: Sequence[Any], state: State) -> Function:
+        patches = settings.patches(mode, options_given(state.scope)[1])
+        report = state.scope.report
+        timings: fastest.Timings = {}
+        if fastest.is_asked_for(state):
+            timings = fastest.measure(graph, real, state, lambda trial: _compile(variants.copy_graph(graph), examples, devices, trial, patches, Report()))
+        if report:
+            report.timings.update(timings)
+        return _compile(graph, examples, devices, Selector(state, fastest.winners(timings)), patches, report)
+
+    devices = _devices(graph)
+    return variants.Variants(graph, example_inputs, state_now, build_variant).entry()
+
+
+def _publish(name: str, text: Callable[[], str], level: int = logging.DEBUG) -> None:
+    trace_structured("artifact", lambda: {"name": f"inductor_ext_{name}", "encoding": "string"}, payload_fn=text)
+    if log.isEnabledFor(level):
+        log.log(level, "%s:\n%s", name, text())
 
 
 @contextlib.contextmanager
@@ -45,10 +70,9 @@ def _cache_tag(tag: str) -> Iterator[None]:
 class _Compiler:
     """Compiles the forward graph now, and the backward graph when it is first needed."""
 
-    def __init__(self, options: Options, dynamo_inputs: int) -> None:
-        self.options = options
-        self.dynamo_inputs = dynamo_inputs
-        self.tag = f":inductor_ext:{digest(_own_digest(), repr(options))}"
+    def __init__(self, selector: Selector, dynamo_inputs: int, tag: str, report: Report | None) -> None:
+        self.selector, self.options = selector, selector.state.options
+        self.dynamo_inputs, self.tag, self.report = dynamo_inputs, tag, report
         self.saved_parameters: set[str] = set()
 
     def __call__(self, graph: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -58,6 +82,7 @@ class _Compiler:
             kind, stable = "inference" if kwargs.get("is_inference") else "forward", set(kwargs["static_input_idxs"])
             self.saved_parameters = calling.outputs_that_view(graph, stable)
         versioned = calling.versioned_inputs(self.dynamo_inputs, len(example_inputs)) if kind == "inference" else None
+        builtin.fuse(graph, self.selector)
         finish = functools.partial(self._finish, kind, stable, versioned)
         with _cache_tag(self.tag), wrapper.installed(finish, strict=self.options.strict), repairs.applied():
             try:
@@ -68,20 +93,31 @@ class _Compiler:
                 raise
 
     def _finish(self, kind: str, stable: set[int], versioned: tuple[int, ...] | None, schedule: Schedule) -> str:
-        program, constants = lowering.lower(schedule, kind, stable)
-        made = artifact.Artifact.of(program, constants, versioned, replay=self.options.cuda_graphs)
-        for name, text in (("program", functools.partial(describe, program)), ("wrapper", lambda: made.source)):
-            trace_structured("artifact", lambda name=name: {"name": f"inductor_ext_{name}", "encoding": "string"}, payload_fn=text)
-            if log.isEnabledFor(logging.DEBUG):
-                log.debug("%s:\n%s", name, text())
+        try:
+            program, constants = lowering.lower(schedule, kind, stable)
+        except FallbackError as error:
+            if self.report:
+                self.report.fallbacks.append(error.fallback)
+            raise
+        plans, source = codegen.generate(program, replay=self.options.cuda_graphs)
+        summarised = functools.cache(lambda: summary.summarise(program, plans, source, self.options.cuda_graphs))
+        if self.report:
+            self.report.graphs.append(summarised())
+        _publish("graph", lambda: str(Report(graphs=[summarised()])), logging.INFO)
+        _publish("program", lambda: describe(plans[0].program))
+        _publish("wrapper", lambda: source)
         if schedule.graph.inputs_to_check:
             schedule.graph.inputs_to_check.clear()  # the Program realigns its inputs, so Inductor need not
-        return made.module_text()
+        return artifact.Artifact.of(program, source, constants, versioned).module_text()
+
+
+def _nodes(graph: GraphModule) -> Iterator[Any]:
+    return (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
 
 
 def _devices(graph: GraphModule) -> set[str]:
-    values = torch.utils._pytree.tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes])
-    return {value.device.type for value in values if isinstance(value, torch.Tensor)}
+    values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
+    return {value.device.type for value in foreign.tensors_in(values)}
 
 
 def _obstacle(devices: set[str]) -> FallbackError | None:
@@ -96,21 +132,46 @@ def _obstacle(devices: set[str]) -> FallbackError | None:
     return None
 
 
-def compile_graph(
-    graph: GraphModule, example_inputs: Sequence[Any], options: Options, patches: Mapping[str, Any]
-) -> Callable[..., Any]:
-    devices = _devices(graph)
-    if obstacle := _obstacle(devices):
-        if options.strict:
-            raise obstacle
+def _start_overrides(selector: Selector) -> None:
+    """A graph from the cache calls these without having traced them."""
+    for entry in selector.state.overrides:
+        if entry.group == registry.USER and languages.LANGUAGES[selector.language(entry)].opaque:
+            foreign.callables[selector.fingerprint(entry).digest] = entry.function
+
+
+def _compile(graph: GraphModule, examples: Sequence[Any], devices: set[str], selector: Selector, patches: Mapping[str, Any], report: Report | None) -> Function:
+    obstacle = _obstacle(devices)
+    if obstacle is None:
+        host.prepare(gpu="cuda" in devices)
+    elif selector.state.options.strict:
+        raise obstacle
+    else:
         status.note_fallback(obstacle.fallback.reason.value, obstacle.fallback.detail, "")
-        return compile_fx.compile_fx(graph, example_inputs, config_patches=dict(patches))
-    host.prepare(gpu="cuda" in devices)
-    mutated = calling.mutated_inputs(graph)
-    eager = calling.eager_copy(graph) if mutated else None
-    compiler = _Compiler(options, len(example_inputs))
-    with _cache_tag(compiler.tag), artifact.watch_loads() as loaded:
-        compiled = compile_fx.compile_fx(graph, example_inputs, compiler, dict(patches))
+        if report:
+            report.fallbacks.append(obstacle.fallback)
+    _start_overrides(selector)
+    # Neither of torch's caches notices an edit to a custom op's schema, fake function or gradient.
+    ops = Fingerprint(*dict.fromkeys(node.target for node in _nodes(graph) if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)))
+    tag = f":inductor_ext:{digest(calling.own_digest(), selector.digest, ops.digest, str(obstacle))}"
+    builtin.simplify(graph, selector)
+    patterns.rewrite(graph, selector)
+    interceptor = Interceptor(selector, patches.get("joint_custom_pre_pass", torch._inductor.config.joint_custom_pre_pass))
+    patches = {**patches, "joint_custom_pre_pass": interceptor}
+    compiler = compile_fx.compile_fx_inner if obstacle else _Compiler(selector, len(examples), tag, report)
+    with contextlib.ExitStack() as stack:
+        if report or not ops.complete:
+            stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
+        if report:  # nothing is decided for a graph that comes from a cache
+            patches["fx_graph_cache"] = False
+            stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+        stack.enter_context(_cache_tag(tag))
+        stack.enter_context(interceptor.installed())
+        loaded = stack.enter_context(artifact.watch_loads())
+        compiled = compile_fx.compile_fx(graph, examples, compiler, patches)
+    if report:
+        report.decisions += selector.decisions
+    if selector.decisions:
+        _publish("overrides", lambda: str(Report(decisions=selector.decisions)), logging.INFO)
     if len(loaded) == 1 and loaded[0].artifact.versioned_inputs is not None:
-        compiled = calling.unwrapped(loaded[0].unwrapped, compiled)
-    return calling.guard_aliasing(compiled, eager, mutated, example_inputs) if eager else compiled
+        return calling.unwrapped(loaded[0].unwrapped, compiled)
+    return compiled

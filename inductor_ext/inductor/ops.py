@@ -24,7 +24,7 @@ _LIBRARY = {
     for name in """mm addmm bmm baddbmm _addmm_activation _int_mm _scaled_mm convolution convolution_backward
     zero_ copy_ sum amax amin prod _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention_for_cpu""".split()  # noqa: SIM905
-}
+} | {"inductor_ext::native"}
 _ENUMS = {
     torch.strided: 0,
     torch.sparse_coo: 1,

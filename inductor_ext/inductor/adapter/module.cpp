@@ -1,7 +1,7 @@
 // The Python module that runs a built wrapper on torch's tensors.
 #include <algorithm>
 
-#include "host.h"
+#include "native.h"
 
 namespace ix {
 namespace {
@@ -173,6 +173,23 @@ PyObject* start_gpu(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+NativeKernels& native_kernels = *new NativeKernels;
+
+void run_native(const c10::OperatorHandle&, torch::jit::Stack* stack) { native_kernels.call(platform, *stack); }
+
+// start_native(loader)
+PyObject* start_native(PyObject*, PyObject* loader) {
+  return guarded([&] {
+    native_kernels.set_loader(loader);
+    for (const char* name : {"inductor_ext::native", "inductor_ext::native_unrecorded"}) {
+      new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+          {name, ""}, c10::DispatchKey::CompositeExplicitAutograd,
+          c10::KernelFunction::makeFromBoxedFunction<&run_native>(), std::nullopt, nullptr, "inductor_ext"));
+    }
+    return retain(Py_None);
+  });
+}
+
 struct Extent {
   const char *begin = nullptr, *end = nullptr;
   explicit Extent(c10::TensorImpl* tensor) {
@@ -215,6 +232,7 @@ PyObject* counters(PyObject*, PyObject*) {
 PyMethodDef functions[] = {
     {"load", load, METH_VARARGS, nullptr},
     {"start_gpu", start_gpu, METH_VARARGS, nullptr},
+    {"start_native", start_native, METH_O, nullptr},
     {"overlaps", method(overlaps), METH_FASTCALL, nullptr},
     {"counters", counters, METH_NOARGS, nullptr},
     {},

@@ -1,0 +1,4 @@
+def overrides():
+    return ()
+def fuse(graph, selector): pass
+def simplify(graph, selector): pass

@@ -1,0 +1,180 @@
+"""Where overrides enter a graph that AOTAutograd traces.
+
+A call is met above autograd, before it is decomposed or made functional. That reaches composite, in-place, backward
+and custom ops alike. Ops that only a decomposition produces are met afterwards, in the joint graph.
+"""
+
+import contextlib
+import contextvars
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils import _pytree as pytree
+
+from ..overrides.registry import Override, is_pattern
+from ..overrides.selection import OWN_LOWERING, Selector
+from . import substitution
+from .foreign import tensors_in
+from .schedule import source_line
+
+_KEYS = [getattr(DispatchKey, f"Autograd{device}") for device in ("CPU", "CUDA", "XPU", "MPS", "HPU")]
+_SETTLED = "inductor_ext_settled"  # in a node's meta: the ops that are not to be looked at again there
+_EVERYTHING = "*"
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "custom", "original_aten")
+
+active: contextvars.ContextVar["Interceptor"] = contextvars.ContextVar("interceptor")
+
+
+class Interceptor(CustomGraphPass):
+    def __init__(self, selector: Selector, before: Any = None, *, eager: bool = False) -> None:
+        self.selector = selector
+        self.before = before  # the user's own joint pass
+        self.eager = eager  # on real tensors, with no trace
+        self.tracing = True
+        self.busy: list[Any] = []  # the ops whose overrides are being traced
+
+    def uuid(self) -> Any:
+        """The selector is in the cache's tag."""
+        return self.before.uuid() if isinstance(self.before, CustomGraphPass) else None if self.before else "inductor_ext"
+
+    def __deepcopy__(self, memo: Any) -> "Interceptor":
+        return self
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """The hooks are the Python dispatcher's, which only a compiling thread consults."""
+        token = active.set(self)
+        with contextlib.ExitStack() as stack:
+            stack.callback(active.reset, token)
+            for op in self.selector.targets(lambda entry: not entry.late):
+                if not is_pattern(op):
+                    stack.callback(_restore, op, dict(op.py_kernels))
+                    usual = {key: op.py_kernels.get(final := torch._ops.resolve_key(op, key), final) for key in _KEYS if _has_kernel(op, key)}
+                    op.py_kernels.update({key: functools.partial(self._hook, op, kernel) for key, kernel in usual.items()})
+                    op._dispatch_cache.clear()
+            yield
+
+    def _hook(self, op: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+        def original(*args: Any, **kwargs: Any) -> Any:
+            return op._op_dk(usual, *args, **kwargs) if isinstance(usual, DispatchKey) else usual(*args, **kwargs)
+
+        if active.get(None) is not self or op in self.busy or _EVERYTHING in self.busy or not self._is_ours(args, kwargs):
+            return original(*args, **kwargs)
+        fakes = substitution.unwrapped((args, kwargs))
+        source = source_line(torch.fx.traceback.get_current_meta().get("stack_trace"))
+        with self._settling(_EVERYTHING), substitution.untraced(fakes):
+            winner, decision = self.selector.choose(op, *fakes, source)
+        if winner.late:
+            return original(*args, **kwargs)
+        if get_proxy_mode():  # AOTAutograd runs the function once more, to learn about its outputs
+            self.selector.note(decision)
+        if winner is OWN_LOWERING:
+            with self._settling(op):
+                return original(*args, **kwargs)
+        return self.substitute(winner, op, args, kwargs)
+
+    def _is_ours(self, args: Any, kwargs: Any) -> bool:
+        """Inductor also traces functions of its own, whose graphs it keeps for every later compile."""
+        if self.eager:
+            return True
+        functional = any(isinstance(each, FunctionalTensor) for each in tensors_in((args, kwargs)))
+        return functional and self.tracing and torch._guards.TracingContext.try_get() is not None
+
+    def substitute(self, entry: Override, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        def reference(*args: Any, **kwargs: Any) -> Any:
+            with self._settling(_EVERYTHING):
+                return op(*args, **kwargs)
+
+        with self._settling(op):
+            return substitution.Call(self.selector, entry, op, reference, args, kwargs).run()
+
+    @contextlib.contextmanager
+    def _settling(self, op: Any) -> Iterator[None]:
+        mode = get_proxy_mode()
+        last = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
+        self.busy.append(op)
+        try:
+            yield
+        finally:
+            self.busy.pop()
+        for node in reversed(mode.tracer.graph.nodes) if mode else ():
+            if node is last:
+                break
+            node.meta[_SETTLED] = {str(op), *node.meta.get(_SETTLED, ())}
+
+    def __call__(self, graph: Graph) -> None:
+        self.tracing = False
+        graph.eliminate_dead_code()
+        for node in list(graph.nodes):
+            if node.op == "call_function" and node.target in self.selector.by_target and not node.target._schema.is_mutable:
+                self._visit(node)
+        if self.before:
+            self.before(graph)
+
+    def _visit(self, node: Node) -> None:
+        settled = node.meta.get(_SETTLED, ())
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        if str(node.target) in settled or _EVERYTHING in settled or not node.users:
+            return
+        with substitution.untraced((args, kwargs)):
+            winner, decision = self.selector.choose(node.target, args, kwargs, source_line(node.meta.get("stack_trace")))
+        self.selector.note(decision)
+        if winner is not OWN_LOWERING:
+            replace(node, lambda *args, **kwargs: self.substitute(winner, node.target, args, kwargs))
+
+
+def _has_kernel(op: Any, key: Any) -> bool:
+    try:
+        torch._ops.resolve_key(op, key)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _restore(op: Any, kernels: dict[Any, Any]) -> None:
+    for key in _KEYS:
+        op.py_kernels.pop(key, None)
+    op.py_kernels.update({key: kernel for key, kernel in kernels.items() if key in _KEYS})
+    op._dispatch_cache.clear()
+
+
+def replace(node: Node, function: Callable[..., Any]) -> None:
+    """Puts the trace of `function`, on the node's arguments, in the node's place."""
+    graph, inputs = node.graph, node.all_input_nodes
+
+    def flat(*values: Any) -> Any:
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        return function(*args, **kwargs)
+
+    values = [each.meta["val"] for each in inputs]
+    with torch.no_grad(), torch._guards.detect_fake_mode([*tensors_in(values), *tensors_in(node.meta["val"])]):
+        traced = make_fx(dispatch_functionalize(flat, FunctionalTensorMode()), select_decomp_table())(*values)
+    traced.graph.eliminate_dead_code()
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for each in traced.graph.find_nodes(op="get_attr"):
+        name = f"_override_constant{len(dir(graph.owning_module))}"
+        graph.owning_module.register_buffer(name, getattr(traced, each.target))
+        each.target = name
+    given = set(copies)
+    with graph.inserting_before(node):
+        result = graph.graph_copy(traced.graph, copies)
+    for original, copy in copies.items():
+        if original not in given:
+            copy.meta.update({key: node.meta[key] for key in _INHERITED if key in node.meta})
+    if isinstance(result, Node):
+        node.replace_all_uses_with(result)
+    else:
+        for user in list(node.users):
+            assert user.target is operator.getitem
+            user.replace_all_uses_with(pytree.tree_leaves(result)[user.args[1]])
+            graph.erase_node(user)
+    graph.erase_node(node)

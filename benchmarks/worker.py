@@ -107,7 +107,7 @@ class Worker:
 
     def kernels(self) -> list[tuple[str, int, float]]:
         """Each kernel's name, launches and total microseconds in one call, the costliest first."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
             self._timed(self.input)
         events = [each for each in profile.key_averages() if each.device_type == torch.autograd.DeviceType.CUDA]
         return sorted(((each.key, each.count, each.device_time_total) for each in events), key=lambda row: -row[2])

@@ -138,8 +138,14 @@ class _Printer:
         return ["kInt", cpp.word(value)] if is_integer(value) else ["kFloat", cpp.float_bits(value, "fp64")]
 
     def _steps(self, steps: Iterable[p.Step]) -> None:
+        follows = False
         for step in steps:
-            self._step(step)
+            if isinstance(step, p.Launch) and step.grid:
+                self._launch(step, follows)
+                follows = True
+            else:
+                self._step(step)
+                follows &= isinstance(step, p.Declare | p.Allocate | p.Release | p.Let | p.Check)
 
     def _step(self, step: p.Step) -> None:
         match step:
@@ -162,10 +168,8 @@ class _Printer:
             case p.Expect():
                 flags = [str(int(step.aligned)), str(int(step.write_back))]
                 self._call("host.expect", cpp.string(step.label), [*flags, *self._view(step.view)])
-            case p.Launch(grid=()):
-                self._cpu_call(step)
             case p.Launch():
-                self._launch(step)
+                self._cpu_call(step)
             case p.Op():
                 results = [str(n) for each in step.results for n in (self.slots[each.storage], each.index, each.item)]
                 words = [*self._values(step.args), str(len(step.results)), *results]
@@ -202,7 +206,7 @@ class _Printer:
     def _scalar(value: Expr, kind: str) -> str:
         return cpp.float_bits(value, kind) if kind.startswith("fp") else cpp.word(value)
 
-    def _launch(self, step: p.Launch) -> None:
+    def _launch(self, step: p.Launch, follows: bool) -> None:
         words = [cpp.word(size) for size in step.grid]
         for param, arg in zip(self.program.kernels[step.kernel].params, step.args, strict=True):
             if isinstance(arg, p.TensorMap):
@@ -215,7 +219,7 @@ class _Printer:
                 words += [str(self.live_scalars[arg, param.type]), "0"]
             else:
                 words += ["-1", self._scalar(0 if arg is None else arg, param.type)]
-        self._call("gpu.launch", self.gpu_kernels[step.kernel], words, step.kernel)
+        self._call("gpu.launch", f"{self.gpu_kernels[step.kernel]}, {str(follows).lower()}", words, step.kernel)
 
     def _region(self, region: p.Region) -> None:
         """A recording is found by the sizes and addresses baked into it. Everything else is re-pointed."""

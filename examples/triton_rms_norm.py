@@ -22,8 +22,8 @@ def rms_norm(x, weight, eps):
     return weight * (wide * torch.rsqrt((wide**2).mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-def register(device="cuda"):
-    @inductor_ext.override(rms_norm, name="triton_rms_norm", device=device, cond=lambda x, *_: x.shape[-1] <= 16384)
+def register():
+    @inductor_ext.override(rms_norm, name="triton_rms_norm", device="cuda", cond=lambda x, *_: x.shape[-1] <= 16384)
     def triton_rms_norm(x, weight, eps):
         x, width = x.contiguous(), x.shape[-1]
         out = torch.empty_like(x)
@@ -32,7 +32,7 @@ def register(device="cuda"):
 
 
 def main(device="cuda"):
-    register(device)
+    register()
     config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
     model = LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
     tokens = torch.randint(256, (1, 8), device=device)

@@ -6,9 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import inductor_ext
+
 from .helpers import assert_close, check, compiled, counting, mlp
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def with_library_ops():
+    with inductor_ext.config.patch(disabled_overrides="builtin_matmul, builtin_attention"):
+        yield
 
 
 def test_inside_the_users_own_graph():

@@ -37,9 +37,9 @@ def in_mode(model, mode):
 
 
 @pytest.fixture(autouse=True)
-def strict():
-    """torch.compile takes a mode or options, not both."""
-    with inductor_ext.config.patch(strict=True):
+def with_library_ops():
+    """They are the hard part of replay, and built-in kernels would replace all that are this small."""
+    with inductor_ext.config.patch(strict=True, disabled_overrides="builtin_matmul, builtin_convolution"):
         yield
 
 

@@ -37,7 +37,7 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], mode: str |
         return options.split({**given, **(scope.report.options if scope.report else {})})
 
     def state_now() -> State:
-        return State.now(options.resolve(options_given(switches.scope.get())[0]), builtin.overrides())
+        return State.now(options.resolve(options_given(switches.scope.get())[0]), builtin.OVERRIDES)
 
     def build_variant(graph: GraphModule, examples: Sequence[Any], real: Sequence[Any], state: State) -> Function:
         patches = settings.patches(mode, options_given(state.scope)[1])
@@ -84,7 +84,8 @@ class _Compiler:
         versioned = calling.versioned_inputs(self.dynamo_inputs, len(example_inputs)) if kind == "inference" else None
         builtin.fuse(graph, self.selector)
         finish = functools.partial(self._finish, kind, stable, versioned)
-        with _cache_tag(self.tag), wrapper.installed(finish, strict=self.options.strict), repairs.applied():
+        handling = wrapper.Handling(finish, self.options.strict, self.selector.is_on(builtin.DEPENDENT_LAUNCH))
+        with _cache_tag(self.tag), wrapper.installed(handling), repairs.applied(), builtin.scheduled(graph, self.selector):
             try:
                 return compile_fx.compile_fx_inner(graph, example_inputs, **kwargs)
             except InductorError as error:

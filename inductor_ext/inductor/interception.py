@@ -72,6 +72,8 @@ class Interceptor(CustomGraphPass):
         fakes = substitution.unwrapped((args, kwargs))
         source = source_line(torch.fx.traceback.get_current_meta().get("stack_trace"))
         with self._settling(_EVERYTHING), substitution.untraced(fakes):
+            needs = (each.requires_grad for each in tensors_in((args, kwargs)))
+            fakes = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().requires_grad_(next(needs)), fakes)
             winner, decision = self.selector.choose(op, *fakes, source)
         if winner.late:
             return original(*args, **kwargs)

@@ -240,12 +240,15 @@ class _Lowering:
                 target = scope.views[name] = scope.views.get(name) or scope.view(buffer.get_layout().view)
             else:
                 target = self._declare(buffer)
+            reduce = {"sum": aten.sum, "max": aten.amax, "min": aten.amin, "prod": aten.prod}[partial.reduction_type]
+            strides = tuple(map(scope.number, ir.FlexibleLayout.contiguous_strides(buffer.get_size())))
+            if (target.dtype, target.strides) == ("float32", strides):
+                self._op(reduce, [partials, 0], {"out": p.View(target.storage, "float32", (columns,), (1,), target.offset)})
+                continue
             device = self.builder.storages[workspace.storage].device
             total = self.builder.storage(f"{name}_total", p.Origin.BUFFER, device, expr.simplest(columns * 4))
             self.emit(p.Declare(total))
-            reduce = {"sum": aten.sum, "max": aten.amax, "min": aten.amin, "prod": aten.prod}[partial.reduction_type]
             self._op(reduce, [partials, 0], {"out": p.View(total, "float32", (columns,), (1,))})
-            strides = tuple(map(scope.number, ir.FlexibleLayout.contiguous_strides(buffer.get_size())))
             self._op(aten.copy_.default, [target, p.View(total, "float32", target.sizes, strides)])
 
     def _extern(self, node: Any) -> None:

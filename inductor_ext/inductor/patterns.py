@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import json
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "conti
 _PROPOSALS = 64
 
 
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
     if node.op not in ("call_function", "call_method"):
         return node.op
     name = (node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")).split(".")[0]
@@ -60,7 +61,7 @@ def _output_of(pattern: Callable[..., Any]) -> Node:
 def _uncast(node: Node) -> list[Node]:
     """The node, and what it is a cast of."""
     chain = [node]
-    while _name(chain[-1]) in _CASTS and chain[-1].args and isinstance(chain[-1].args[0], Node):
+    while name_of(chain[-1]) in _CASTS and chain[-1].args and isinstance(chain[-1].args[0], Node):
         chain.append(chain[-1].args[0])
     return chain
 
@@ -69,7 +70,7 @@ def _propose(wanted: Any, found: Any, binding: Binding) -> Iterator[Binding]:
     if isinstance(wanted, tuple | list) and isinstance(found, tuple | list) and len(wanted) == len(found):
         yield from _propose_all(list(zip(wanted, found, strict=True)), binding)
         return
-    if not isinstance(wanted, Node) or _name(wanted) in ("getattr", "size"):
+    if not isinstance(wanted, Node) or name_of(wanted) in ("getattr", "size"):
         yield binding  # constants and metadata are left to the exact comparison
         return
     wanted = _uncast(wanted)[-1]
@@ -83,11 +84,11 @@ def _propose(wanted: Any, found: Any, binding: Binding) -> Iterator[Binding]:
     found = options[-1]
     if not _is_tensor(found):
         yield binding
-    elif _name(found) == _name(wanted):
+    elif name_of(found) == name_of(wanted):
         # An argument may be positional on one side and named on the other, so those pair up in order.
         named = [(wanted.kwargs[key], found.kwargs[key]) for key in wanted.kwargs if key in found.kwargs]
         ours, theirs = ([*a.args, *(value for key, value in a.kwargs.items() if key not in b.kwargs)] for a, b in ((wanted, found), (found, wanted)))
-        for order in (theirs, theirs[1::-1] + theirs[2:])[: 1 + (_name(wanted) in _COMMUTATIVE)]:
+        for order in (theirs, theirs[1::-1] + theirs[2:])[: 1 + (name_of(wanted) in _COMMUTATIVE)]:
             yield from _propose_all([*zip(ours, order, strict=False), *named], binding)
 
 
@@ -131,19 +132,19 @@ class _Terms(TorchDispatchMode):
         return result
 
 
-def _value(node: Any) -> Any:
+def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
 def _confirm(pattern: Callable[..., Any], anchor: Node, binding: Binding) -> list[Node] | None:
     """The nodes that the pattern stands for, if it computes what they do."""
-    known: dict[Node, Any] = {each: _value(each) for each in binding.values() if isinstance(each, Node)}
+    known: dict[Node, Any] = {each: value_of(each) for each in binding.values() if isinstance(each, Node)}
     members: list[Node] = []
 
     def run(node: Node) -> Any:
         if node not in known:
             if node.op not in ("call_function", "call_method") or not _is_tensor(node) or len(members) > 200:
-                return _value(node)
+                return value_of(node)
             members.append(node)
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), run)
             function = getattr(args[0], node.target) if node.op == "call_method" else functools.partial(node.target, *args[:1])
@@ -151,32 +152,37 @@ def _confirm(pattern: Callable[..., Any], anchor: Node, binding: Binding) -> lis
         return known[node]
 
     with contextlib.suppress(Exception), substitution.untraced(list(known.values())), torch.no_grad(), _Terms() as terms:
-        if terms.term(pattern(**{name: _value(each) for name, each in binding.items()})) == terms.term(run(anchor)):
+        if terms.term(pattern(**{name: value_of(each) for name, each in binding.items()})) == terms.term(run(anchor)):
             return members
     return None
 
 
 def _has_effects(node: Node) -> bool:
     """Whether a node may write a tensor, or change a mode such as autocast."""
-    if node.op in ("placeholder", "get_attr"):
+    if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
         return False
-    name = _name(node)
+    name = name_of(node)
     in_place = name.endswith("_") or name == "setitem" or (getattr(node.target, "__module__", "") == "_operator" and name.startswith("i"))
     is_op = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) or node.op == "call_module"
     flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace")
-    return bool(in_place or is_op or flagged or _value(node) is None or any(_value(node) is _value(each) for each in node.all_input_nodes if name not in _CASTS))
+    return bool(in_place or is_op or flagged or value_of(node) is None or any(value_of(node) is value_of(each) for each in node.all_input_nodes if name not in _CASTS))
+
+
+def undisturbed(first: Node, last: Node, harmless: Sequence[Node] = ()) -> bool:
+    """Whether what `first` read would still be the same at `last`."""
+    node = first
+    while node is not last and (node is first or node in harmless or not _has_effects(node)):
+        node = node.next
+    return node is last
 
 
 def _matches(pattern: Callable[..., Any], anchor: Node) -> tuple[list[Any], list[Node]] | None:
     parameters = inspect.signature(pattern).parameters
     for binding in itertools.islice(_propose(_output_of(pattern), anchor, {}), _PROPOSALS):
         binding = {name: binding.get(name, each.default) for name, each in parameters.items()}
-        if members := _confirm(pattern, anchor, binding):
-            node, first = anchor, min(members)
-            while node is not first and (node in members or not _has_effects(node)):
-                node = node.prev
-            if node is first:
-                return list(binding.values()), members
+        members = _confirm(pattern, anchor, binding)
+        if members and undisturbed(min(members), anchor, members):
+            return list(binding.values()), members
     return None
 
 
@@ -184,19 +190,19 @@ def rewrite(module: GraphModule, selector: Selector) -> None:
     """Replaces each match that has a winning override by a call of inductor_ext::pattern."""
     by_name: dict[str, list[tuple[int, Any]]] = {}
     for index, pattern in enumerate(selector.targets(lambda entry: is_pattern(entry.op))):
-        by_name.setdefault(_name(_uncast(_output_of(pattern))[-1]), []).append((index, pattern))
+        by_name.setdefault(name_of(_uncast(_output_of(pattern))[-1]), []).append((index, pattern))
     for each in module.modules() if by_name else ():
         if isinstance(each, GraphModule):
             covered: set[Node] = set()
             for node in list(reversed(each.graph.nodes)):  # from the end, so that the largest match comes first
-                for index, pattern in by_name.get(_name(_uncast(node)[-1]), ()) if _is_tensor(node) else ():
+                for index, pattern in by_name.get(name_of(_uncast(node)[-1]), ()) if _is_tensor(node) else ():
                     if node not in covered and (match := _matches(pattern, node)):
                         covered.update(match[1] if _replace(node, index, pattern, *match, selector) else ())
             each.recompile()
 
 
 def _replace(anchor: Node, index: int, pattern: Any, args: list[Any], members: list[Node], selector: Selector) -> bool:
-    values = [_value(each) for each in args]
+    values = [value_of(each) for each in args]
     with substitution.untraced(values):
         winner, decision = selector.choose(pattern, values, {}, source_line(anchor.meta.get("stack_trace")))
     selector.note(decision)

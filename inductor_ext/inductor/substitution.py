@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._subclasses.fake_tensor import maybe_get_fake_mode
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -59,6 +59,11 @@ def _triton_is_traced() -> Iterator[None]:
 
     with mock.patch.object(KernelInterface, "__getitem__", with_grid):
         yield
+
+
+def _laid_out_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(statically_known_true(size == 1) or statically_known_true(ours == theirs) for size, ours, theirs in axes)
 
 
 class _ValueOf(torch.autograd.Function):
@@ -178,7 +183,7 @@ class Call:
                 self.check(actual, expected)
                 if free_unbacked_symbols(expected):
                     actual = actual.contiguous()
-                elif not statically_known_true(sym_eq(actual.stride(), expected.stride())):
+                elif not _laid_out_alike(actual, expected):
                     actual = actual.new_empty_strided(expected.shape, expected.stride()).copy_(actual)
                 elif StorageWeakRef(actual.untyped_storage()) in taken:
                     actual = actual.clone()

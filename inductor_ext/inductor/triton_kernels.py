@@ -12,6 +12,7 @@ import triton
 from torch._inductor.runtime import compile_tasks
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import GridExpr
+from torch._inductor.virtualized import V
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -22,6 +23,7 @@ from ..errors import FallbackError, FallbackReason
 from ..kernels.copy import copy_bytes
 from ..wrappers.cache import digest
 from . import sizes, tuning, workers
+from .builtin import templates
 from .scope import Builder
 
 _POINTEES = {
@@ -37,7 +39,7 @@ def _target(properties: Any) -> Any:
     return GPUTarget(properties.type, properties.cc, properties.warp_size)
 
 
-def _record(name: str, device: int, compiled: Any, params: list[p.Param]) -> p.GpuKernel:
+def _record(name: str, device: int, compiled: Any, params: list[p.Param], dependent: bool) -> p.GpuKernel:
     metadata = compiled.metadata
     return p.GpuKernel(
         name,
@@ -49,26 +51,44 @@ def _record(name: str, device: int, compiled: Any, params: list[p.Param]) -> p.G
         shared_bytes=metadata.shared,
         cluster=metadata.num_ctas,
         cooperative=metadata.launch_cooperative_grid,
-        dependent_launch=getattr(metadata, "launch_pdl", False),
+        dependent_launch=dependent,
     )
 
 
 def start_copy_kernel(device: int) -> Callable[[], p.GpuKernel]:
-    signature = {"target": "*u8", "source": "*u8", "count": "i64", "BLOCK": "constexpr"}
-    source = ASTSource(copy_bytes, signature, {"BLOCK": COPY_BLOCK})
+    hopper = templates.machine(torch.device("cuda", device)).hopper
+    signature = {"target": "*u8", "source": "*u8", "count": "i64", "BLOCK": "constexpr", "HOPPER": "constexpr"}
+    source = ASTSource(copy_bytes, signature, {"BLOCK": COPY_BLOCK, "HOPPER": hopper})
     target = _target(DeviceProperties.create(torch.device("cuda", device)))
     compiling = workers.pool().submit(triton.compile, source, target=target, options={"num_warps": 8})
     params = [p.Param("target", "ptr"), p.Param("source", "ptr"), p.Param("count", "i64")]
-    return lambda: _record(f"copy_bytes_{device}", device, compiling.result(), params)
+    return lambda: _record(f"copy_bytes_{device}", device, compiling.result(), params, hopper)
+
+
+def _with_wait(source: str, function_name: str) -> str | None:
+    """The source of a kernel that may start before the last one ends, or None for one that should not.
+
+    It lets the next kernel start, and then waits before it touches memory. Built-in kernels do both themselves.
+    """
+    if "from inductor_ext.kernels" in source:
+        return source
+    head, found, rest = source.partition(f"\ndef {function_name}(")
+    if not found or "custom_kernel=True" in head or "launch_cooperative_grid': True" in head:
+        return None
+    signature, _, body = rest.partition("\n")
+    return f"{head}{found}{signature}\n    announce(True)\n    wait(True)\n{body}\nfrom inductor_ext.kernels.common import announce, wait\n"
 
 
 class TritonKernel:
     """Starts compiling when it is defined, and settles on one configuration at its first launch."""
 
-    def __init__(self, name: str, function_name: str, source: str) -> None:
+    def __init__(self, name: str, function_name: str, source: str, dependent_launch: bool) -> None:
         self.name = name
         compile_tasks._set_triton_ptxas_path()
         getattr(compile_tasks, "_set_triton_libdevice_path", lambda: None)()
+        is_hopper = templates.machine(V.graph.get_current_device_or_throw()).hopper
+        waiting = _with_wait(source, function_name) if dependent_launch and is_hopper else None
+        self.dependent, source = waiting is not None, waiting or source
         key = digest(source)
         path = workers.cache().text(f"kernel_{key}.py", source)
         self.tuner = getattr(compile_tasks._reload_python_module(key, str(path), set_sys_modules=False), function_name)
@@ -154,7 +174,7 @@ class TritonKernel:
             self._settle(args, builder.storages, builder.hints)
         pairs, grid = self._parameters(args), self._grid(args)
         if self.name not in builder.kernels:
-            builder.kernels[self.name] = _record(self.name, self.device, self.compiled, [param for param, _ in pairs])
+            builder.kernels[self.name] = _record(self.name, self.device, self.compiled, [param for param, _ in pairs], self.dependent)
         scratch: list[p.View | None] = []
         for kind in _SCRATCH:
             nbytes = getattr(self.compiled.metadata, f"{kind}_size", 0) * self.compiled.metadata.num_ctas

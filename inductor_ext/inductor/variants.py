@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 
 from .. import switches
 from ..overrides import torch_native
-from ..overrides.selection import State
+from ..overrides.selection import State, convolution_precision
 from . import calling
 
 Function = Callable[..., Any]
@@ -82,6 +82,14 @@ class _Variant:
         return self.guard is None or eval(self.guard, SYMPY_INTERP, {"L": {f"t{n}": arg for n, arg in enumerate(args)}})
 
 
+def _with_native() -> Any:
+    return convolution_precision(), torch_native.token()
+
+
+# torch says nothing when these change, so each call asks.
+_torchs_switches = _with_native if torch_native.exists() else convolution_precision
+
+
 def _key(state: State) -> State:
     """`strict` has had its say once a graph is compiled."""
     return dataclasses.replace(state, options=dataclasses.replace(state.options, strict=False))
@@ -104,7 +112,7 @@ class Variants:
 
     @staticmethod
     def _stamp() -> tuple[int, switches.Scope, Any]:
-        return switches.epoch, switches.scope.get(), torch_native.exists() and torch_native.token()
+        return switches.epoch, switches.scope.get(), _torchs_switches()
 
     def _remember(self, state: State, variant: _Variant) -> None:
         if state.scope.report is None:
@@ -114,11 +122,11 @@ class Variants:
 
     def entry(self) -> Function:
         """What Dynamo calls."""
-        scope, native_token, overlaps = switches.scope.get, torch_native.token, self.overlaps
+        scope, overlaps = switches.scope.get, self.overlaps
 
         def call(*args: Any) -> Any:
             epoch, scoped, token, function = self.current
-            if epoch != switches.epoch or scoped is not scope() or (token and token != native_token()):
+            if epoch != switches.epoch or scoped is not scope() or token != _torchs_switches():
                 function = self._refresh()
             if overlaps and overlaps(args):
                 return calling.run_eagerly(self.graph, args, self.state_now())

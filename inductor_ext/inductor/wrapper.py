@@ -21,9 +21,16 @@ from ..errors import FallbackError, FallbackReason
 from . import cpu_kernels
 from .schedule import MixOrderFinish, Schedule, ZeroFill
 
-# Returns the module's text, or raises FallbackError after deciding that falling back is allowed.
-Finish = Callable[[Schedule], str]
-_finish: contextvars.ContextVar[tuple[Finish, bool]] = contextvars.ContextVar("finish")
+
+
+@dataclasses.dataclass(frozen=True)
+class Handling:
+    finish: Callable[[Schedule], str]  # returns the module's text, or raises FallbackError
+    strict: bool
+    dependent_launch: bool
+
+
+_handling: contextvars.ContextVar[Handling] = contextvars.ContextVar("handling")
 
 
 class _Recorder(PythonWrapperCodegen):
@@ -71,7 +78,7 @@ class _Recorder(PythonWrapperCodegen):
                 raise FallbackError(FallbackReason.KERNEL, f"{kernel_name} is a Triton kernel for {device_str}")
             from .triton_kernels import TritonKernel
 
-            return TritonKernel(kernel_name, function_name, source)
+            return TritonKernel(kernel_name, function_name, source, _handling.get().dependent_launch)
 
         def cpp_pybinding(argument_types: list[str], source: str) -> Any:
             return cpu_kernels.describe(kernel_name, argument_types, source)
@@ -93,12 +100,12 @@ class _SubgraphWrapper(_Recorder, SubgraphPythonWrapperCodegen):
 
 class Wrapper(_Recorder):
     def generate(self, is_inference: bool) -> Any:
-        finish, strict = _finish.get()
+        handling = _handling.get()
         text = IndentedBuffer()
         try:
-            text.writeline(finish(self.schedule))
+            text.writeline(handling.finish(self.schedule))
         except FallbackError as error:
-            if strict:
+            if handling.strict:
                 raise
             reason, detail, source = error.fallback
             self.header.writeline("from inductor_ext.status import note_fallback")
@@ -138,12 +145,12 @@ def _with_mix_order(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 @contextlib.contextmanager
-def installed(finish: Finish, *, strict: bool) -> Iterator[None]:
+def installed(handling: Handling) -> Iterator[None]:
     """Stands in for the stock wrapper during one compile. Every compile that Dynamo starts holds the same lock."""
     with compile_lock:
         common.init_backend_registration()
         stock = {device: common.device_codegens[device] for device in ("cpu", "cuda")}
-        token = _finish.set((finish, strict))
+        token = _handling.set(handling)
         try:
             for device, entry in stock.items():
                 scheduling = _with_mix_order(entry.scheduling)
@@ -151,4 +158,4 @@ def installed(finish: Finish, *, strict: bool) -> Iterator[None]:
             yield
         finally:
             common.device_codegens.update(stock)
-            _finish.reset(token)
+            _handling.reset(token)

@@ -39,6 +39,7 @@ class Override:
     targets: tuple[Any, ...] = ()  # the overloads that `op` stands for, or the pattern
     on_request: bool = False  # tried only if it is named, or timed
     late: bool = False  # waits for the decomposed graph, which costs less than intercepting the trace
+    rewrite: bool = False  # restates a call, which another candidate then computes
 
     def __str__(self) -> str:
         return f"override {self.name!r}" + (f" ({self.source})" if self.source else "")

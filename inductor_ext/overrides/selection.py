@@ -20,6 +20,9 @@ from .registry import BUILTIN, FASTEST, INDUCTOR, NATIVE, Override, is_pattern, 
 OWN_LOWERING = Override(INDUCTOR, group=INDUCTOR)
 
 
+convolution_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
+
+
 @dataclasses.dataclass(frozen=True)
 class State:
     """All that decides which overrides a graph gets. Equal states share compiled code."""
@@ -28,12 +31,13 @@ class State:
     options: Options
     scope: switches.Scope
     aot_enabled: bool
+    convolution_precision: str  # which built-in kernels bake in, and no guard of Dynamo's covers
 
     @staticmethod
     def now(options: Options, builtins: Sequence[Override]) -> "State":
         users = sorted(reversed(registry.registered()), key=lambda each: -each.priority)
         overrides = (*users, *torch_native.overrides(), *builtins)
-        return State(overrides, options, switches.scope.get(), registry.aot_enabled())
+        return State(overrides, options, switches.scope.get(), registry.aot_enabled(), convolution_precision())
 
 
 def call_with(entry: Override, function: Any, role: str, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -128,7 +132,7 @@ class Selector:
             (each.name, each.device, each.unconditional, each.language, self._excluded(each), each.group == BUILTIN or self.fingerprint(each).digest)
             for each in state.overrides
         ]
-        return Fingerprint(repr(entries), vars(state.options), self.timed).digest
+        return Fingerprint(repr(entries), vars(state.options), self.timed, state.convolution_precision).digest
 
     def _excluded(self, entry: Override) -> tuple[Loss, str] | None:
         scope, language = self.state.scope, self.language(entry)
@@ -190,6 +194,7 @@ class Selector:
     def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], source: str) -> tuple[Override, Decision]:
         """The arguments are fake tensors. A condition that depends on a dynamic size leaves a guard."""
         candidates, out = self.candidates(op, device_of(args, kwargs))
+        candidates = [each for each in candidates if not each.rewrite]
         verdicts = []
         winner = OWN_LOWERING
         for winner in candidates:
@@ -199,6 +204,17 @@ class Selector:
         loss = Loss.SLOWER if op_name(op) in self.timed else Loss.ORDER
         verdicts += [Verdict(each.name, loss) for each in candidates[len(verdicts) + 1 :]]
         return winner, Decision(op_name(op), source, winner.name, (*verdicts, *out))
+
+    def is_on(self, entry: Override) -> bool:
+        return self._excluded(entry) is None
+
+    def allows(self, entry: Override, op: Any, device: torch.device) -> bool:
+        """Whether nothing but other built-in kernels comes before a built-in one."""
+        candidates = self.candidates(op, device)[0]
+        return entry in candidates and all(each.group == BUILTIN for each in candidates[: candidates.index(entry)])
+
+    def note_rewrite(self, entry: Override, op: Any, source: str) -> None:
+        self.decisions.append(Decision(op_name(op), source, entry.name))
 
     def note(self, decision: Decision) -> None:
         if decision.winner != INDUCTOR or decision.losers:

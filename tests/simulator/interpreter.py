@@ -80,6 +80,7 @@ def _interpreting(function):
             (_builder, "cast_impl", _cast),
             (_builder, "create_fp_to_fp", _cast),
             (_builder, "create_dot", _dot),
+            (tl, "inline_asm_elementwise", lambda *args, **kwargs: None),  # only ever a prefetch
             (cuda, "gdc_wait", lambda: None),
             (cuda, "gdc_launch_dependents", lambda: None),
             *((libdevice, name, _math(name)) for name in _MATH.split()),

@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 from inductor_ext.inductor import compile as compiler
 from inductor_ext.inductor import triton_kernels
+from inductor_ext.inductor.builtin import masks, templates
+from inductor_ext.overrides import selection
 
 GPU = torch.device("cuda", 0)
 H100 = types.SimpleNamespace(
@@ -80,13 +82,16 @@ def for_fake_gpu(kernels):
         with _fake_device():
             return compile_inner(graph, [_moved(each) for each in inputs], **kwargs)
 
-    def note(name, device, compiled, params):
+    def note(name, device, compiled, params, *more):
         kernels[compiled.kernel] = compiled, params
-        return record(name, device, compiled, params)
+        return record(name, device, compiled, params, *more)
 
     with (
         mock.patch.object(compile_fx, "compile_fx_inner", compile_for_gpu),
         mock.patch.object(triton_kernels, "_record", note),
+        mock.patch.object(selection, "device_of", lambda *_: GPU),
+        mock.patch.object(masks, "device_of", lambda *_: GPU),
+        mock.patch.object(templates, "has_matrix_units", lambda _: True),
         mock.patch.object(compiler, "_devices", lambda graph: {"cuda"}),
         torch._inductor.config.patch(fx_graph_cache=False, shape_padding=False, joint_graph_constant_folding=False),
         torch._functorch.config.patch(enable_autograd_cache=False),

@@ -79,7 +79,7 @@ class Launch {
     return true;
   }
 
-  void enqueue(const Driver& driver, CUstream stream) {
+  void enqueue(const Driver& driver, CUstream stream, bool dependent) {
     const KernelInfo& info = *kernel_->info;
     CUlaunchAttribute attributes[3];
     unsigned count = 0;
@@ -87,7 +87,7 @@ class Launch {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
       attributes[count++].value.cooperative = 1;
     }
-    if (info.dependent_launch) {
+    if (dependent && info.dependent_launch) {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes[count++].value.programmaticStreamSerializationAllowed = 1;
     }

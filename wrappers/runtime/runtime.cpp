@@ -81,19 +81,22 @@ class GpuCall final : public Gpu {
     count(platform_.counters.plain_launches, plain_launches_);
   }
 
-  void launch(int index, const Word* words) override {
+  void launch(int index, bool follows, const Word* words) override {
     const Kernel& kernel = loaded_.kernels[index];
     Launch& launch = thread_launch();
+    chained_ &= follows;
     if (!launch.resolve(driver_, kernel, words, call_.data)) return;
+    bool dependent = std::exchange(chained_, true);
     if (recording_) {
-      launch.enqueue(driver_, lane_->capture_stream());
+      launch.enqueue(driver_, lane_->capture_stream(), dependent);
       recording_->add(lane_->capture_stream(), kernel, words);
       return;
     }
     ++plain_launches_;
-    if (kernel.context == loaded_.context) return launch.enqueue(driver_, stream_);
+    if (kernel.context == loaded_.context) return launch.enqueue(driver_, stream_, dependent);
+    chained_ = false;
     DeviceScope scope(driver_, kernel.context);
-    launch.enqueue(driver_, static_cast<CUstream>(platform_.current_stream(kernel.info->device)));
+    launch.enqueue(driver_, static_cast<CUstream>(platform_.current_stream(kernel.info->device)), false);
   }
 
   void scratch(int slot, Word bytes, int device) override {
@@ -161,6 +164,7 @@ class GpuCall final : public Gpu {
   Lane* lane_ = nullptr;
   Recording* recording_ = nullptr;
   Word plain_launches_ = 0;
+  bool chained_ = false;  // the last work on the stream is a kernel of this call
 };
 
 void LoadedProgram::run(Call call) {

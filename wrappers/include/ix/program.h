@@ -91,7 +91,8 @@ struct Region {
 // Kernel launches and replay, for one call.
 class Gpu {
  public:
-  virtual void launch(int kernel, const Word* words) = 0;
+  // A kernel that is built for it starts before the last has ended, if it directly `follows` another of this program.
+  virtual void launch(int kernel, bool follows, const Word* words) = 0;
   // Like Host::allocate, but at the same address on every call that can replay.
   virtual void scratch(int slot, Word bytes, int device) = 0;
   // Has the effect of body(context), which it calls only to launch plainly or to record.

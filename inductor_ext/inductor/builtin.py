@@ -1,4 +1,0 @@
-def overrides():
-    return ()
-def fuse(graph, selector): pass
-def simplify(graph, selector): pass

@@ -1,0 +1,145 @@
+"""Matrix products small enough that the launch, or the weight's bandwidth, bounds them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import lowerings, register_lowering, to_dtype
+from torch._inductor.virtualized import V
+
+from ...kernels import tiles
+from .. import foreign
+from . import templates
+
+aten = torch.ops.aten
+
+# The weights are [K, N], and their products stand side by side. If `gate` is set, it is a Triton expression in two
+# products, `first` and `second`. `norm` is 1 for an RMS norm of x, and 2 for a layer norm.
+foreign.library.define(
+    "matmul(Tensor x, Tensor[] weights, Tensor[] biases, bool tf32, str gate='', int norm=0, float epsilon=0.,"
+    " Tensor? gain=None, Tensor? shift=None) -> Tensor",
+    tags=(torch.Tag.flexible_layout,),
+)
+OP = torch.ops.inductor_ext.matmul.default
+
+LONGEST_ROW = 16384  # that the vector kernel holds in registers
+_SMALL_FLOPS = 3e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
+_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e7
+_FEW_ROWS = 64
+_PREFETCH_BYTES = 16 << 20
+_LAUNCH = 1.3  # microseconds
+
+
+@torch.library.register_fake(OP, lib=foreign.library)
+def _fake(x: torch.Tensor, weights: list[torch.Tensor], biases: Any, tf32: bool, gate: str = "", *rest: Any, **more: Any) -> torch.Tensor:
+    return x.new_empty(x.shape[0], weights[0].shape[1] if gate else sum(each.shape[1] for each in weights))
+
+
+def is_vector_product(m: int, k: int, weight_strides: Sequence[int]) -> bool:
+    return m == 1 and k <= LONGEST_ROW and weight_strides[0] == 1
+
+
+def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
+    *bias, x, weight = operands
+    if (alpha, beta) != (1, 1) or x.dtype not in templates.FLOATS or not templates.is_static(*operands):
+        return False
+    (m, k), n = x.shape, weight.shape[1]
+    if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535 or not templates.has_matrix_units(x):
+        return False
+    if is_vector_product(m, k, weight.stride()):
+        return True
+    if k > 64 * n + 4096:  # too few tiles to fill the GPU
+        return False
+    if x.dtype == torch.float32 and not templates.allows_tf32(x.dtype, "matmul"):
+        return 2 * m * n * k <= _SMALL_FLOPS_WITHOUT_MATRIX_UNITS
+    vectorised = all(1 in each.stride() and max(each.stride()) % 16 == 0 for each in (x, weight))
+    return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (vectorised and m <= _FEW_ROWS and x.dtype != torch.float32)
+
+
+def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+    *bias, x, weight = operands
+    inside = [each for each in bias if each.shape == weight.shape[1:] and each.stride() == (1,)]
+    result = OP(x, [weight], inside, templates.allows_tf32(x.dtype, "matmul"))
+    return result + bias[0] if bias and not inside else result
+
+
+def is_outer_product(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Such as rotary angles. As a multiplication it fuses with its neighbours."""
+    return isinstance(a.shape[2], int) and a.shape[2] == 1
+
+
+def cost_of_joining() -> float:
+    """A norm that follows adds up the splits of K as it reads them. Anything else takes a kernel more."""
+    pending, norms = list(V.graph.current_node.users), 0
+    for user in pending:
+        if user.target in (aten.var_mean.correction, aten.mean.dim):
+            norms += 1
+        elif isinstance(user.target, torch._ops.OpOverload) and (torch.Tag.pointwise in user.target.tags or user.target.is_view or user.target.namespace == "prims") and len(pending) < 32:
+            pending += user.users
+    return 0.0 if norms else _LAUNCH
+
+
+def joined(partials: Any, splits: int, dtype: torch.dtype) -> Any:
+    parts = [lowerings[aten.select](partials, 0, index) for index in range(splits)]
+    loaders = [part.make_loader() for part in parts]
+    total = ir.Pointwise.create(
+        device=partials.get_device(),
+        dtype=torch.float32,
+        inner_fn=lambda index: sum((load(index) for load in loaders[1:]), loaders[0](index)),
+        ranges=parts[0].get_size(),
+    )
+    return to_dtype(total, dtype)
+
+
+def prefetched(weights: Sequence[Any]) -> tuple[int, ...]:
+    """The bytes of each weight to fetch ahead: those of a dense one, as far as the L2 cache would keep them."""
+    counts = [int(each.get_numel()) if int(templates.reach([n - 1 for n in each.get_size()], each.get_stride())) < int(each.get_numel()) and 0 not in each.get_stride() else 0 for each in weights]
+    sizes = [count * each.get_dtype().itemsize for count, each in zip(counts, weights, strict=True)]
+    return tuple(sizes if sum(sizes) <= _PREFETCH_BYTES else [0] * len(sizes))
+
+
+@register_lowering(OP, type_promotion_kind=None)
+def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str = "", norm: int = 0, epsilon: float = 0.0, gain: Any = None, shift: Any = None) -> Any:
+    x, weights = templates.in_memory(x), [templates.in_memory(each) for each in weights]
+    (m, k), widths = map(int, x.get_size()), tuple(int(each.get_size()[1]) for each in weights)
+    layouts = {tuple(templates.strides(each)) for each in weights}
+    if len(layouts) > 1 or (norm and next(iter(layouts))[0] != 1):  # computed weights, laid out otherwise than was traced
+        weights = [templates.in_memory(ir.ExternKernel.require_exact_strides(ir.TensorBox(each), [1, k])) for each in weights]
+    vectors = {f"B{n}": each for n, each in enumerate(biases)} | {"GAIN": gain, "SHIFT": shift}
+    inputs = {"X": x, **{f"W{n}": each for n, each in enumerate(weights)}}
+    inputs |= {name: templates.in_memory(ir.ExternKernel.require_contiguous(each)) for name, each in vectors.items() if each is not None}
+    device, dtype = x.get_device(), x.get_dtype()
+    machine, together = templates.machine(device), 2 if gate else 1
+    (x_m, x_k), (w_k, w_n) = templates.strides(x), templates.strides(weights[0])
+    pointers = ", ".join("(" + "".join(f"{prefix}{n}, " for n in range(len(weights))) + ")" for prefix in ("W", "B" if biases else "W"))
+    n = widths[0] if gate else sum(widths)
+    vector = norm or is_vector_product(m, k, (w_k, w_n))
+    if vector:
+        tile = tiles.vector_tile(n, k, together, dtype.itemsize, machine)
+    else:
+        tile = tiles.matrix_tile(m, n, k, together, dtype.itemsize, machine, joining=None if gate else cost_of_joining())
+    ragged = any(width % tile.columns for width in widths)
+    column_tiles = sum(tiles.ceil_div(width, tile.columns) for width in widths[: 1 if gate else None])
+    if vector:
+        function, grid = "vector_tile", (column_tiles, 1, 1)
+        still = all(map(templates.is_still, (each for name, each in inputs.items() if name not in ("X", "SHIFT"))))
+        scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
+        constants = (widths, k, x_k, w_n, bool(biases), bool(gate), norm, gain is not None, shift is not None, epsilon, tile.columns, tile.depth, ragged or tile.depth != k, still, machine.hopper)
+        body = [f"first, second, column, inside = vector_tile(X, {pointers}, {scales}, {str(constants)[1:]}", "row = 0 * column"]
+    else:
+        function, grid = "matrix_tile", (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits)
+        constants = (prefetched(weights), m, widths, k, x_m, x_k, w_k, w_n, bool(biases), bool(gate), tf32, *tile[:4], ragged, k % (tile.depth * tile.splits) != 0, machine.hopper)
+        body = [f"first, second, row, column, inside = matrix_tile(X, {pointers}, {str(constants)[1:]}"]
+    body.append(f"result = {gate or 'first'}")
+    return finish(f"matmul.{function}", inputs, body, (m, n), grid, tile)
+
+
+def finish(function: str, inputs: dict[str, Any], body: list[str], size: tuple[int, int], grid: Sequence[int], tile: tiles.Tile) -> Any:
+    """Stores a tile at (`row`, `column`), by way of float32 partial sums if K is split."""
+    device, dtype, shape = inputs["X"].get_device(), inputs["X"].get_dtype(), (tile.rows, tile.columns)
+    if tile.splits == 1:
+        return templates.launch(function, inputs, body, ir.FixedLayout(device, dtype, list(size)), ("row", "column"), shape, grid, tile)
+    layout = ir.FixedLayout(device, torch.float32, [tile.splits, *size])
+    partials = templates.launch(function, inputs, [*body, "split = tl.program_id(2) + 0 * row"], layout, ("split", "row", "column"), shape, grid, tile)
+    return joined(partials, tile.splits, dtype)

@@ -1,0 +1,37 @@
+"""How Inductor schedules a graph whose launches, not its arithmetic, take the time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from torch._inductor import config
+from torch._inductor.scheduler import ForeachKernelSchedulerNode
+
+_SMALL = 1 << 17  # elements
+
+
+def _is_small(node: Any) -> bool:
+    if node.is_template() or node.is_reduction() or node.is_extern() or node.is_foreach() or not hasattr(node, "group"):
+        return False
+    elements = node.group[1][0]
+    return bool(getattr(elements, "is_Integer", isinstance(elements, int))) and 0 < elements <= _SMALL
+
+
+@contextlib.contextmanager
+def for_few_launches(*, combine: bool) -> Iterator[None]:
+    """An epilogue joins a template only if their loops are merged alike, which ordering them after fusion prevents.
+
+    With `combine`, small pointwise kernels that do not depend on each other share one launch.
+    """
+    independent = ForeachKernelSchedulerNode.group_algorithm_for_combo_kernels
+
+    def small_groups(scheduler: Any) -> list[list[Any]]:
+        return [[node for node in group if _is_small(node)] for group in independent(scheduler)]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(loop_ordering_after_fusion=False))
+        if combine and not config.combo_kernels:
+            stack.enter_context(config.patch(combo_kernels=True, combo_kernels_autotune=0))
+            stack.enter_context(mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", staticmethod(small_groups)))
+        yield

@@ -1,0 +1,108 @@
+"""Attention's forward pass, for short queries. The heads that share a key are rows of one tile."""
+
+import triton
+import triton.language as tl
+
+from .common import announce, product, wait
+
+Tensor = tl.tensor
+Constant = tl.constexpr
+Tuple = tl.tuple
+
+
+@triton.jit
+def _finite(top: Tensor) -> Tensor:
+    """Keeps a row that has seen only masked keys from subtracting infinities."""
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def _normalised(total: Tensor, weight: Tensor) -> Tensor:
+    """A fully masked row gives zeros, as in torch."""
+    return total / tl.where(weight == 0, 1.0, weight)[:, None]
+
+
+@triton.jit
+def _absorb(
+    state: Tuple, q: Tensor, keys_at: Tensor, values_at: Tensor, key_inside: Tensor, value_inside: Tensor,
+    allowed: Tensor, added: Tensor, SCALE: Constant,
+) -> Tuple:  # fmt: skip
+    total, top, weight = state
+    keys, values = tl.load(keys_at, key_inside, 0.0), tl.load(values_at, value_inside, 0.0)
+    scores = product(q, keys, tl.zeros((q.shape[0], keys.shape[1]), tl.float32), False) * SCALE + added
+    scores = tl.where(allowed, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    shares = tl.exp(scores - _finite(new_top)[:, None])
+    kept = tl.exp(top - _finite(new_top))
+    total = product(shares.to(values.dtype), values, total * kept[:, None], False)
+    return total, new_top, weight * kept + tl.sum(shares, 1)
+
+
+@triton.jit
+def attention_tile(
+    Q: Tensor, K: Tensor, V: Tensor, MASK: Tensor, q_at: Tuple, k_at: Tuple, v_at: Tuple, mask_at: Tuple, keys: Tensor,
+    KV_HEADS: Constant, GROUP: Constant, QUERIES: Constant, D: Constant, DV: Constant, SCALE: Constant,
+    CAUSAL: Constant, MASK_KIND: Constant, SKIP: Constant, BM: Constant, BN: Constant, BD: Constant, BDV: Constant,
+    SPLITS: Constant, HOPPER: Constant,
+) -> Tuple:  # fmt: skip
+    """The grid is (batch * key heads, tiles of rows, splits of the keys). The tuples are strides.
+
+    MASK_KIND is 1 for a boolean mask and 2 for one that is added. With SKIP, a masked block of keys is never loaded.
+    With several splits the tile is not yet divided by its weight.
+    """
+    announce(HOPPER)
+    batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
+    rows = tl.program_id(1) * BM + tl.arange(0, BM)
+    real = rows < GROUP * QUERIES
+    head, query = kv_head * GROUP + rows // QUERIES, rows % QUERIES
+    d, dv = tl.arange(0, BD), tl.arange(0, BDV)
+    share = tl.cdiv(keys, BN * SPLITS) * BN
+    start = tl.program_id(2) * share
+    stop = tl.minimum(start + share, keys)
+    if CAUSAL:
+        stop = tl.minimum(stop, tl.max(query) + 1)
+    K += batch * k_at[0] + kv_head.to(tl.int64) * k_at[1] + d[:, None] * k_at[3]
+    V += batch * v_at[0] + kv_head.to(tl.int64) * v_at[1] + dv[None, :] * v_at[3]
+    MASK += batch * mask_at[0] + (head * mask_at[1] + query * mask_at[2])[:, None]
+    wait(HOPPER)
+    Q += batch * q_at[0] + (head * q_at[1] + query * q_at[2])[:, None] + d[None, :] * q_at[3]
+    q = tl.load(Q, real[:, None] & (d[None, :] < D), 0.0)
+    state = tl.zeros((BM, BDV), tl.float32), tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    for first in range(start, stop, BN):
+        key = tl.multiple_of(first, BN) + tl.arange(0, BN)
+        allowed, added = real[:, None] & (key[None, :] < keys), 0.0
+        if MASK_KIND == 1:
+            allowed &= tl.load(MASK + key[None, :] * mask_at[3], allowed, 0) != 0
+        if MASK_KIND == 2:
+            added = tl.load(MASK + key[None, :] * mask_at[3], allowed, 0.0).to(tl.float32)
+            allowed &= added != float("-inf")
+        if CAUSAL:
+            allowed &= key[None, :] <= query[:, None]
+        keys_at, key_inside = K + key[None, :] * k_at[2], (key[None, :] < keys) & (d[:, None] < D)
+        values_at, value_inside = V + key[:, None] * v_at[2], (key[:, None] < keys) & (dv[None, :] < DV)
+        if not SKIP:
+            state = _absorb(state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE)
+        elif tl.max(allowed.to(tl.int32)) > 0:
+            state = _absorb(state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE)
+    total, top, weight = state
+    if SPLITS == 1:
+        total = _normalised(total, weight)
+    return total, top[:, None], weight[:, None], batch.to(tl.int32), query[:, None], head[:, None], dv[None, :], real[:, None]
+
+
+@triton.jit
+def join_splits(
+    TOTALS: Tensor, STATISTICS: Tensor, ROWS: Constant, DV: Constant, SPLITS: Constant,
+    BM: Constant, BS: Constant, BDV: Constant, HOPPER: Constant,
+) -> Tuple:  # fmt: skip
+    """TOTALS is [rows, splits, DV]. STATISTICS is [rows, splits, 2]: each split's top score and its weight."""
+    announce(HOPPER)
+    rows, dv = tl.program_id(0) * BM + tl.arange(0, BM)[:, None], tl.arange(0, BDV)
+    at = rows * SPLITS + tl.arange(0, BS)[None, :]
+    inside = (rows < ROWS) & (tl.arange(0, BS)[None, :] < SPLITS)
+    wait(HOPPER)
+    tops, weights = tl.load(STATISTICS + 2 * at, inside, float("-inf")), tl.load(STATISTICS + 2 * at + 1, inside, 0.0)
+    totals = tl.load(TOTALS + at[:, :, None] * DV + dv[None, None, :], inside[:, :, None] & (dv < DV)[None, None, :], 0.0)
+    shares = tl.exp(tops - _finite(tl.max(tops, 1))[:, None])
+    total = _normalised(tl.sum(totals * shares[:, :, None], 1), tl.sum(weights * shares, 1))
+    return total, rows, dv[None, :], (rows < ROWS) & (dv[None, :] < DV)

@@ -1,0 +1,55 @@
+"""What the kernels share: programmatic dependent launch, prefetch and the matrix product."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+
+@triton.jit
+def announce(HOPPER: tl.constexpr) -> None:
+    """Lets the next kernel start, and run as far as its own `wait`."""
+    if HOPPER:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait(HOPPER: tl.constexpr) -> None:
+    """Returns when every earlier kernel has finished. Only what none of them writes may be read before this."""
+    if HOPPER:
+        cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(memory: tl.tensor, BYTES: tl.constexpr, part: tl.tensor, parts: tl.tensor) -> None:
+    """Starts this program's share of a range on its way to the L2 cache. That is safe whoever writes it meanwhile."""
+    if BYTES > 0:
+        lane = tl.arange(0, 128)
+        size = tl.cdiv(tl.cdiv(BYTES, parts * 4), 128) * 128
+        start = (part * 4 + lane // 32) * size
+        size = tl.where(lane % 32 == 0, tl.minimum(size, BYTES - start) & -16, 0)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [(memory.to(tl.int64) & -16) + start, size],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+    """The matrix unit would cut the bits off, which doubles the error and biases it."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x == x, ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:
+        total = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
+    elif a.dtype == tl.float32:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total

@@ -1,0 +1,74 @@
+"""Chooses a kernel's tile by a cost rule, so that nothing needs timing. Times are in microseconds."""
+
+import itertools
+from typing import NamedTuple
+
+
+class Machine(NamedTuple):
+    processors: int
+    shared_bytes: int  # that one program may use
+    hopper: bool
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    splits: int = 1
+    warps: int = 4
+    stages: int = 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def vector_tile(n: int, k: int, weights: int, itemsize: int, machine: Machine) -> Tile:
+    """A program holds whole rows of its `weights` weights in registers."""
+    depth = power_of_two(k)
+    budget = 32768 // (itemsize * weights * depth)
+    columns = max(1, min(budget, power_of_two(n // (2 * machine.processors)) // 2))
+    return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 4096)))
+
+
+def matrix_tile(m: int, n: int, k: int, weights: int, itemsize: int, machine: Machine, *, joining: float | None, run: int = 0) -> Tile:
+    """`joining` is the cost of the kernel that would add up splits of K, or None if K must stay whole.
+
+    A convolution's K is made of contiguous runs of channels, which a block should not straddle.
+    """
+
+    def cost(tile: Tile) -> float:
+        programs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * tile.splits
+        waves = ceil_div(programs, machine.processors)
+        steps = ceil_div(k, tile.depth * tile.splits)
+        loaded = (min(tile.rows, m) + weights * tile.columns) * steps * tile.depth * itemsize
+        multiplied = 2 * tile.rows * tile.columns * weights * steps * tile.depth / (3.5e6 if tile.rows >= 64 else 1.2e6)
+        time = waves * (max(loaded / 60e3, multiplied) + tile.rows * tile.columns * 4 / 80e3) + 0.04 * steps
+        return time + (tile.splits > 1) * ((joining or 0) + tile.splits * m * n * 4 / 3e6)
+
+    tiles = []
+    for rows, columns, depth, splits in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8)):
+        stage = (rows + weights * columns) * depth * itemsize
+        stages = min(5, min(machine.shared_bytes, 110 << 10) // stage, ceil_div(k, depth * splits) + 1)
+        fits = rows <= max(16, power_of_two(m)) and rows * columns * weights <= 8192 and stages >= min(3, ceil_div(k, depth * splits) + 1)
+        whole = splits == 1 or (joining is not None and k % (depth * splits) == 0)
+        if fits and whole and (run % 32 or run % depth == 0):
+            tiles.append(Tile(rows, columns, depth, splits, 4, stages))
+    return min(tiles, key=cost)
+
+
+def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:
+    """`batches` counts key heads, `rows` the queries of all heads that share one."""
+    block_rows = 16
+    while block_rows < 64 and batches * ceil_div(rows, 2 * block_rows) >= machine.processors * 0.6:
+        block_rows *= 2
+    block_keys = max(16, min(power_of_two(keys), 128, min(16384, machine.shared_bytes // 6) // (width * itemsize)))
+    programs = batches * ceil_div(rows, block_rows)
+    blocks = ceil_div(keys, block_keys)
+    splits = min(blocks, machine.processors // programs, 32) if blocks > 3 else 1
+    splits = ceil_div(blocks, ceil_div(blocks, max(splits, 1)))
+    return Tile(block_rows, block_keys, width, splits, 4, min(2, ceil_div(blocks, splits)))

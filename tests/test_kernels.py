@@ -1,0 +1,239 @@
+"""The built-in kernels against PyTorch in float64: on a GPU, or else in Triton's interpreter."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import inductor_ext
+from inductor_ext.inductor.builtin import alignment
+
+from .helpers import compiled
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+@pytest.fixture
+def make(accelerator):
+    return lambda *shape, dtype=torch.float32: torch.randn(shape).to(accelerator, dtype)
+
+
+def verify(function, *args, uses, tolerance=None, options=None):
+    """Compares with eager in float64, and returns the report. `uses` are the built-ins that must have won."""
+    results = []
+    options = {"strict": True, **(options or {})}
+    report = inductor_ext.explain(lambda *args: results.append(function(*args)), options=options)(*args)
+    assert {f"builtin_{name}" for name in uses.split()} <= report.winners().keys(), report
+    wide = tree_map_only(torch.Tensor, lambda each: each.cpu().double() if each.is_floating_point() else each.cpu(), args)
+    for actual, expected in zip(tree_leaves(results[0]), tree_leaves(function(*wide)), strict=True):
+        bound = tolerance or TOLERANCE[actual.dtype]
+        scale = expected.nan_to_num(0, 0, 0).square().mean().sqrt().item()
+        torch.testing.assert_close(actual.cpu().double(), expected, rtol=bound, atol=2 * bound * scale, equal_nan=True)
+    return report
+
+
+def launches(report):
+    return sum(graph.launches for graph in report.graphs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 70, 33), (5, 33, 17), (67, 96, 48)])
+def test_matmul_with_an_epilogue(make, dtype, m, k, n):
+    args = [make(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,), (m, n))]
+    report = verify(lambda x, w, b, r: F.gelu(F.linear(x, w, b) / 8) + r, *args, uses="matmul")
+    assert launches(report) == 1
+
+
+@pytest.mark.parametrize("m", [1, 9])
+def test_matmul_strides(make, m):
+    def function(x, w, b):
+        wide = torch.addmm(b, x[:, 3:83:2], w[:40]), torch.addmm(b[0, :1], x.t().contiguous().t()[:, :20], w[:, :20].t()[:, :20])
+        return *wide, x[:1].expand(m, -1)[:, :50] @ w[1:51], x[:, :24] @ w[5:].t(), x[:, :1] @ w[:1]
+
+    verify(function, make(m, 90), make(60, 24), make(m, 24), uses="matmul")
+
+
+@pytest.mark.parametrize("m", [1, 4])
+def test_matmul_passes_on_non_finite_values(make, m):
+    x, w = make(m, 40), make(24, 40)
+    w[3, 5], w[7, 0], w[9, 39] = math.inf, math.nan, -math.inf
+    verify(F.linear, x, w, uses="matmul")
+
+
+def test_split_k_is_added_up_by_the_norm_that_follows(make):
+    args = make(64, 2048, dtype=torch.bfloat16), make(64, 2048, dtype=torch.bfloat16), make(64, dtype=torch.bfloat16)
+    report = verify(lambda x, w, b: F.layer_norm(F.linear(x, w, b), (64,)), *args, uses="matmul")
+    assert launches(report) == 2
+
+
+@pytest.mark.parametrize("m", [1, 6])
+@pytest.mark.parametrize("widths", [(32, 16, 16), (21, 7), (8, 8, 8, 8, 8)])
+def test_siblings_are_one_launch(make, m, widths):
+    def function(x, weights, biases):
+        return sum(F.linear(x, w, b).sin().sum(-1) for w, b in zip(weights, biases, strict=True))
+
+    report = verify(function, make(1, m, 48) / 7, [make(n, 48) for n in widths], [make(n) for n in widths], uses="sibling_matmuls")
+    assert report.winners()["builtin_sibling_matmuls"] == math.ceil(len(widths) / 3)
+
+
+def test_siblings_that_are_returned_stay_apart(make):
+    x, a, b = make(3, 16), make(16, 16), make(16, 16)
+    first, second = compiled(lambda x: (x @ a, x @ b))(x)
+    assert first.is_contiguous() and first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
+
+
+@pytest.mark.parametrize("m", [1, 19])
+@pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.relu])
+def test_gate(make, m, activation):
+    args = [make(*shape, dtype=torch.bfloat16) / 2 for shape in ((1, m, 48), (40, 48), (40, 48), (40,))]
+    report = verify(lambda x, a, b, c: F.linear(x, b, c) * activation(F.linear(x, a, c)), *args, uses="gated_matmul")
+    assert launches(report) == 1
+
+
+NORMS = {
+    "by_hand": lambda x, g, b: g * (x.to(torch.promote_types(x.dtype, torch.float)) * torch.rsqrt(x.float().pow(2).mean(-1, True) + 1e-5)).to(x.dtype),
+    "rms": lambda x, g, b: F.rms_norm(x, g.shape, None, 1e-5),
+    "layer": lambda x, g, b: F.layer_norm(x, g.shape, g, b),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", NORMS)
+def test_norm_before_a_vector_product(make, dtype, norm):
+    args = [make(*shape, dtype=dtype) + 0.5 for shape in ((1, 1, 72), (72,), (72,), (72, 72))]
+    report = verify(lambda x, g, b, w: F.linear(NORMS[norm](x, g, b), w) + x, *args, uses="norm_matvec")
+    assert launches(report) == 1
+
+
+def test_what_only_resembles_a_norm_is_left(make):
+    def function(x, y, w):
+        of_another = x * torch.rsqrt(y.pow(2).mean(-1, True) + 1e-5)
+        unbiased = (x - x.mean(-1, True)) * torch.rsqrt(x.var(-1, keepdim=True) + 1e-5)
+        by_halves = F.rms_norm(x.view(2, 16), (16,), eps=1e-5).view(1, 32)
+        return F.linear(of_another, w), F.linear(unbiased, w), F.linear(by_halves, w)
+
+    assert "builtin_norm_matvec" not in verify(function, make(1, 32), make(1, 32), make(8, 32), uses="matmul").winners()
+
+
+def test_a_weight_that_the_graph_computes_or_writes(make):
+    def function(x, w):
+        return F.linear(F.linear(x, w * 2), w.clone().add_(1))
+
+    verify(function, make(1, 32), make(32, 32), uses="matmul")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "settings"),
+    [
+        (3, (7, 7), {"stride": 2, "padding": 3}),
+        (32, (3, 3), {"padding": 1}),
+        (24, (1, 1), {"stride": 2}),
+        (16, (2, 3), {"stride": (1, 2), "padding": (2, 0), "dilation": 2}),
+        (3, (4, 4), {"stride": 4}),
+    ],
+)
+def test_convolution(make, dtype, channels, kernel, settings):
+    def function(x, w, b, mean, variance):
+        return F.batch_norm(F.conv2d(x, w, b, **settings), mean, variance, b, mean).relu()
+
+    x, w = (make(*shape, dtype=dtype).contiguous(memory_format=torch.channels_last) for shape in ((2, channels, 9, 11), (20, channels, *kernel)))
+    vectors = make(20, dtype=dtype), make(20, dtype=dtype), make(20, dtype=dtype).abs() + 1
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert launches(verify(function, x, w, *vectors, uses="convolution")) <= 2
+
+
+def test_convolution_follows_the_tf32_switch(make):
+    x, w = make(1, 8, 6, 6), make(8, 8, 3, 3)
+    fast, expected = compiled(lambda x: F.conv2d(x, w)), F.conv2d(x.double(), w.double())
+    for allowed in (True, False, True):
+        with torch.backends.cudnn.flags(allow_tf32=allowed):
+            error = (fast(x) - expected).norm() / expected.norm()
+        assert 1e-5 < error < 4e-4 if allowed else error < 1e-6
+
+
+@pytest.mark.parametrize(("kernel", "settings"), [(3, {"padding": 1}), (5, {"padding": 3, "stride": 2, "dilation": 2}), (2, {})])
+def test_depthwise(make, kernel, settings):
+    verify(lambda x, w, b: F.silu(F.conv2d(x, w, b, groups=6, **settings)), make(2, 6, 9, 8), make(6, 1, kernel, kernel), make(6), uses="depthwise")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["none", "causal", "boolean", "added"])
+def test_attention(make, dtype, kind):
+    q, k, v = make(2, 19, 4, 24, dtype=dtype).transpose(1, 2), make(2, 2, 150, 24, dtype=dtype), make(2, 2, 150, 8, dtype=dtype)
+    mask = {"boolean": make(2, 1, 19, 150) > 0, "added": make(19, 150, dtype=dtype)}.get(kind)
+    if mask is not None:
+        mask[..., 3, :] = False if kind == "boolean" else -math.inf
+        mask[..., 5, :130] = False if kind == "boolean" else -math.inf
+    verify(lambda *args: F.scaled_dot_product_attention(*args, is_causal=kind == "causal", enable_gqa=True), q, k, v, mask, uses="attention")
+
+
+@pytest.mark.parametrize("skip_bytes", [0, 1 << 30])
+def test_decode_splits_its_keys(make, monkeypatch, skip_bytes):
+    monkeypatch.setattr("inductor_ext.inductor.builtin.attention._SKIP_BYTES", skip_bytes)
+
+    def function(q, k, v, mask):
+        k, v = k[:, :, None].expand(3, 1, 3, 600, 16).reshape(3, 3, 600, 16), v.repeat_interleave(3, dim=1)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3).transpose(1, 2).reshape(3, 1, 48)
+
+    q, k, v = make(3, 3, 1, 16), make(3, 1, 600, 16), make(3, 1, 600, 16)
+    q[0, 1, 0, 2] = math.nan
+    mask = torch.arange(600, device=q.device) < torch.tensor([300, 0, 600], device=q.device).view(3, 1, 1, 1)
+    assert launches(verify(function, q, k, v, mask, uses="attention attention_mask")) == 2
+
+
+def test_a_row_masked_by_the_least_number_is_uniform(make):
+    q, k = make(1, 1, 1, 16), make(1, 1, 520, 16)
+    mask = torch.full((1, 520), torch.finfo(torch.float32).min, device=q.device)
+    verify(lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), q, k, mask, uses="attention")
+
+
+def test_attention_over_a_growing_cache(make):
+    fast, q = compiled(F.scaled_dot_product_attention), make(1, 2, 1, 16)
+    for keys in (5, 6, 200, 1500):
+        k = make(1, 2, keys, 16)
+        torch.testing.assert_close(fast(q, k, k), F.scaled_dot_product_attention(q, k, k), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rule", "recognised"),
+    [(lambda i, j: j <= i, True), (lambda i, j: i + j >= 0, True), (lambda i, j: j <= i + 1, False), (lambda i, j: j >= i, False)],
+)
+@pytest.mark.parametrize("added", [False, True])
+def test_constant_masks_are_recognised(make, rule, recognised, added):
+    def function(q):
+        positions = torch.arange(8, device=q.device)
+        mask = rule(positions[:, None], positions)
+        return F.scaled_dot_product_attention(q, q, q, torch.where(mask, 0, -math.inf).to(q.dtype) if added else mask)
+
+    assert ("builtin_attention_mask" in verify(function, make(1, 2, 8, 16), uses="attention").winners()) == recognised
+
+
+def test_odd_vocabulary_is_padded_forward_and_backward(make, monkeypatch):
+    monkeypatch.setattr(alignment, "_LARGE_FLOPS", 0)
+    x, w = (make(*shape, dtype=torch.bfloat16).requires_grad_() for shape in ((128, 128), (133, 128)))
+    options = {"disabled_overrides": "builtin_matmul", "force_disable_caches": True}
+    assert inductor_ext.explain(lambda: F.linear(x, w), options=options)().winners()["builtin_aligned_matmul"] == 3
+    results = compiled(F.linear, options=options)(x, w), F.linear(x, w)
+    gradient = torch.randn_like(results[0])
+    torch.testing.assert_close(*((each, *torch.autograd.grad(each, (x, w), gradient)) for each in results), atol=0.25, rtol=2e-2)
+
+
+def test_built_ins_are_ordered_and_switched_like_any_override(make):
+    x = make(4, 16)
+
+    def winners(**options):
+        return set(inductor_ext.explain(lambda: x @ x.t(), options=options)().winners())
+
+    assert winners() == {"builtin_matmul"}
+    assert winners(override_order="inductor") == winners(disabled_overrides="builtin") == winners(disabled_overrides="triton") == {"inductor"}
+    inductor_ext.override("mm", name="mine")(lambda a, b: a @ b)
+    assert (winners(), winners(override_order="builtin")) == ({"mine"}, {"builtin_matmul"})
+    inductor_ext.set_aot_enabled(False)
+    try:
+        assert winners(override_order="builtin") == {"mine"}
+    finally:
+        inductor_ext.set_aot_enabled(True)

@@ -11,6 +11,7 @@ from .worker import OURS
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("µs", lambda value: f"{value * 1e6:.1f}"),
+    "host_seconds": ("host µs", lambda value: f"{value * 1e6:.0f}"),
     "speedup": ("vs best other", "{:.2f}x".format),
     "rotating_ratio": ("rotating", "{:.3f}x".format),
     "first_call_cold": ("cold s", "{:.2f}".format),

@@ -121,6 +121,7 @@ class Runner:
                 if name in expected:
                     row[name] = float(np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name]))
             if self.device == "cuda":
+                row["host_seconds"] = process.ask("host")
                 if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT:
                     row.update(process.ask("rotating", self.seconds) or {})
                 self._weigh(process)

@@ -89,6 +89,17 @@ class Worker:
     def steady(self, seconds: float) -> float:
         return self._median(seconds, lambda: self._timed(self.input))
 
+    def host(self) -> float:
+        """How long a call takes to return, with the GPU idle before it."""
+
+        def call() -> float:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            self._call(self.input)
+            return time.perf_counter() - start
+
+        return self._median(0.05, call)
+
     def rotating(self, seconds: float) -> dict[str, Any]:
         """Rotates through live inputs and keeps the latest outputs, as a server does."""
         import inductor_ext

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -105,6 +106,52 @@ def llama_decode(setting: Setting, batch: int = 1) -> Case:
     return Case(Decode(_llama(setting), setting.tokens(batch, 512)), lambda: setting.tokens(batch, 1))
 
 
+class GrowingDecode(torch.nn.Module):
+    """One token against keys and values whose length is dynamic, and which are copied to grow."""
+
+    def __init__(self, model: Any, prompt: torch.Tensor) -> None:
+        super().__init__()
+        self.model = model
+        with torch.no_grad():
+            layers = model(prompt, use_cache=True, logits_to_keep=1).past_key_values.layers
+        self.past = [(layer.keys.contiguous(), layer.values.contiguous()) for layer in layers]
+        for tensor in itertools.chain(*self.past):
+            torch._dynamo.mark_dynamic(tensor, 2)
+
+    def forward(self, token: torch.Tensor) -> torch.Tensor:
+        from transformers import DynamicCache
+
+        cache = DynamicCache(self.past, config=self.model.config)
+        return self.model(token, past_key_values=cache, use_cache=True).logits
+
+
+def llama_decode_dynamic(setting: Setting) -> Case:
+    return Case(GrowingDecode(_llama(setting), setting.tokens(1, 500)), lambda: setting.tokens(1, 1))
+
+
+def t5_encoder(setting: Setting) -> Case:
+    from transformers import T5Config, T5EncoderModel
+
+    model = setting.make(lambda: T5EncoderModel(T5Config(num_layers=setting.depth(6))))
+    return Case(Field(model, "last_hidden_state"), lambda: setting.tokens(1, 77))
+
+
+def wav2vec2(setting: Setting) -> Case:
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    model = setting.make(lambda: Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=setting.depth(12))))
+    return Case(Field(model, "last_hidden_state"), lambda: setting.cast(torch.randn(1, 23001)))
+
+
+def pythia_decode(setting: Setting) -> Case:
+    """The shapes of Pythia-160M."""
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "vocab_size": 50304}
+    model = setting.make(lambda: GPTNeoXForCausalLM(GPTNeoXConfig(num_hidden_layers=setting.depth(12), **sizes)))
+    return Case(Decode(model, setting.tokens(3, 151)), lambda: setting.tokens(3, 1))
+
+
 def llama_prefill(setting: Setting) -> Case:
     length = 512 if setting.shrunk else 2048
     return Case(Field(_llama(setting, use_cache=False), "logits"), lambda: setting.tokens(1, length))
@@ -131,6 +178,11 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
 
 Workload = Callable[[Setting], Case]
 
+
+def _in(dtype: torch.dtype, workload: Callable[..., Case], **arguments: Any) -> Workload:
+    return lambda setting: workload(dataclasses.replace(setting, dtype=dtype), **arguments)
+
+
 LATENCY: dict[str, Workload] = {
     "mlp": mlp,
     "bert_b1": functools.partial(bert, batch=1, length=128),
@@ -143,5 +195,19 @@ THROUGHPUT: dict[str, Workload] = {
     "llama_prefill": llama_prefill,
     "gpt2_train": gpt2_train,
 }
-GROUPS = {"latency": LATENCY, "throughput": THROUGHPUT}
+# No kernel or tile rule is tuned on these.
+HELD_OUT: dict[str, Workload] = {
+    "convnext_tiny": _in(torch.float16, vision, name="convnext_tiny", side=200),
+    "mobilenetv3": _in(torch.float32, vision, name="mobilenetv3_large_100", side=231),
+    "mixer_s16": _in(torch.bfloat16, vision, name="mixer_s16_224"),
+    "t5_encoder": _in(torch.float32, t5_encoder),
+    "wav2vec2": _in(torch.float16, wav2vec2),
+    "pythia_decode": _in(torch.float16, pythia_decode),
+}
+DECODE: dict[str, Workload] = {
+    **{f"llama_decode_b{batch}": functools.partial(llama_decode, batch=batch) for batch in (4, 16, 64)},
+    "llama_decode_dynamic": llama_decode_dynamic,
+}
+HOST: dict[str, Workload] = {"tiny_mlp": functools.partial(mlp, width=8, layers=8, activation=torch.nn.Tanh)}
+GROUPS = {"latency": LATENCY, "throughput": THROUGHPUT, "held_out": HELD_OUT, "decode": DECODE, "host": HOST}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

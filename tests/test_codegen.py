@@ -80,9 +80,9 @@ static void run(const Call& call) {
     host.allocate(2, (Word(512) * op::floordiv((Word(255) + (Word(32) * v_rows)), Word(256))), 0);
     { const Word w[] = {kTensor, 0, 0, 6, 0, 0, 2, v_rows, 8, 8, 1, kTensor, 1, 0, 6, 0, 0, 2, 8, 8, 8, 1, kTensor, 2, 0, 6, 0, 0, 2, v_rows, 8, 8, 1, 0}; host.op(0, w); }  // "aten::mm"
     host.release(0);
-    { const Word w[] = {op::floordiv((Word(15) + v_rows), Word(16)), 1, 1, 2, 0, 2, v_offset0, -1, (Word(8) * v_rows)}; gpu.launch(0, w); }  // "relu"
+    { const Word w[] = {op::floordiv((Word(15) + v_rows), Word(16)), 1, 1, 2, 0, 2, v_offset0, -1, (Word(8) * v_rows)}; gpu.launch(0, false, w); }  // "relu"
     host.allocate(3, (Word(32) * v_rows), 0);
-    { const Word w[] = {op::floordiv((Word(15) + v_rows), Word(16)), 1, 1, 2, v_offset0, 3, 0, -1, (Word(8) * v_rows)}; gpu.launch(0, w); }  // "relu"
+    { const Word w[] = {op::floordiv((Word(15) + v_rows), Word(16)), 1, 1, 2, v_offset0, 3, 0, -1, (Word(8) * v_rows)}; gpu.launch(0, true, w); }  // "relu"
     host.release(2);
     { const Word w[] = {kTensor, 3, 0, 6, 0, 0, 2, v_rows, 8, 8, 1}; host.output(1, w); }
     return;

@@ -121,7 +121,7 @@ def test_triton_and_native_overrides_replay_as_one_graph():
     from examples import triton_rms_norm
 
     triton_rms_norm.register()
-    override(native_example.softsign, name="native")(native_kernel(native_example.SOURCE, "softsign", language="cuda"))
+    override(native_example.softsign, name="native_softsign")(native_kernel(native_example.SOURCE, "softsign", language="cuda"))
 
     def model(x, w):
         return native_example.softsign(triton_rms_norm.rms_norm(x @ w, w[0], 1e-5) @ w)
@@ -133,7 +133,7 @@ def test_triton_and_native_overrides_replay_as_one_graph():
     with counting() as counts:
         assert_close([fast(x, w) for x in inputs], [model(x, w) for x in inputs])
     assert counts["replays"] == 8 and counts["ops"] == counts["python_ops"] == counts["plain_launches"] == 0
-    assert {"native", "triton_rms_norm"} <= inductor_ext.explain(model)(x, w).winners().keys()
+    assert {"native_softsign", "triton_rms_norm"} <= inductor_ext.explain(model)(x, w).winners().keys()
 
 
 @pytest.mark.gpu

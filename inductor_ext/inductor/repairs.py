@@ -43,6 +43,8 @@ def _in_order(mutate_to: Callable[..., Any]) -> Callable[..., Any]:
 def applied() -> Iterator[None]:
     with (
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
+        # A descriptor that is used again would hide what was written to its tensor meanwhile.
+        mock.patch.object(ir.TMADescriptor, "create", ir.TMADescriptor._create_impl),
         mock.patch.object(lowering, "mutate_to", _in_order(lowering.mutate_to)),
     ):
         yield

@@ -68,7 +68,7 @@ def start_copy_kernel(device: int) -> Callable[[], p.GpuKernel]:
 def _with_wait(source: str, function_name: str) -> str | None:
     """The source of a kernel that may start before the last one ends, or None for one that should not.
 
-    It lets the next kernel start, and then waits before it touches memory. Built-in kernels do both themselves.
+    It waits before it touches memory. Built-in kernels have their own wait.
     """
     if "from inductor_ext.kernels" in source:
         return source
@@ -76,7 +76,7 @@ def _with_wait(source: str, function_name: str) -> str | None:
     if not found or "custom_kernel=True" in head or "launch_cooperative_grid': True" in head:
         return None
     signature, _, body = rest.partition("\n")
-    return f"{head}{found}{signature}\n    announce(True)\n    wait(True)\n{body}\nfrom inductor_ext.kernels.common import announce, wait\n"
+    return f"{head}{found}{signature}\n    wait(True)\n{body}\nfrom inductor_ext.kernels.common import wait\n"
 
 
 class TritonKernel:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import announce, product, wait
+from .common import product, wait
 
 Tensor = tl.tensor
 Constant = tl.constexpr
@@ -50,7 +50,6 @@ def attention_tile(
     MASK_KIND is 1 for a boolean mask and 2 for one that is added. With SKIP, a masked block of keys is never loaded.
     With several splits the tile is not yet divided by its weight.
     """
-    announce(HOPPER)
     batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     rows = tl.program_id(1) * BM + tl.arange(0, BM)
     real = rows < GROUP * QUERIES
@@ -96,7 +95,6 @@ def join_splits(
     BM: Constant, BS: Constant, BDV: Constant, HOPPER: Constant,
 ) -> Tuple:  # fmt: skip
     """TOTALS is [rows, splits, DV]. STATISTICS is [rows, splits, 2]: each split's top score and its weight."""
-    announce(HOPPER)
     rows, dv = tl.program_id(0) * BM + tl.arange(0, BM)[:, None], tl.arange(0, BDV)
     at = rows * SPLITS + tl.arange(0, BS)[None, :]
     inside = (rows < ROWS) & (tl.arange(0, BS)[None, :] < SPLITS)

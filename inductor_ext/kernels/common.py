@@ -6,17 +6,14 @@ from triton.language.extra import cuda
 
 
 @triton.jit
-def announce(HOPPER: tl.constexpr) -> None:
-    """Lets the next kernel start, and run as far as its own `wait`."""
-    if HOPPER:
-        cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def wait(HOPPER: tl.constexpr) -> None:
-    """Returns when every earlier kernel has finished. Only what none of them writes may be read before this."""
+    """Returns when every earlier kernel has finished. Only what none of them writes may be read before this.
+
+    The next kernel may then start, and run as far as its own wait. Any sooner, it would crowd this one out.
+    """
     if HOPPER:
         cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit

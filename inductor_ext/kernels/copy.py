@@ -3,13 +3,12 @@
 import triton
 import triton.language as tl
 
-from .common import announce, wait
+from .common import wait
 
 
 @triton.jit
 def copy_bytes(target: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:
     """Compiled once for all operands, so it looks at their alignment as it runs."""
-    announce(HOPPER)
     wait(HOPPER)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     if (target.to(tl.int64) | source.to(tl.int64) | count) % 16 == 0:

@@ -7,7 +7,7 @@ instead, and both products are returned.
 import triton
 import triton.language as tl
 
-from .common import announce, prefetch, product, wait
+from .common import prefetch, product, wait
 
 Tensor = tl.tensor
 Constant = tl.constexpr
@@ -52,7 +52,6 @@ def vector_tile(
 
     STILL says that no kernel of this graph has written the weights, which can then load while the row is computed.
     """
-    announce(HOPPER)
     weight, bias, columns, n, inside = _columns(tl.program_id(0), W, BIAS, N, BN, GATED)
     k = tl.arange(0, BK)[None, :]
     if not STILL:
@@ -90,7 +89,6 @@ def vector_tile(
 
 @triton.jit
 def _start(W: Tuple, BYTES: Tuple, HOPPER: Constant) -> None:
-    announce(HOPPER)
     program = tl.program_id(0) + tl.num_programs(0) * (tl.program_id(1) + tl.num_programs(1) * tl.program_id(2))
     if HOPPER:
         for index in tl.static_range(len(W)):

@@ -1,4 +1,4 @@
-"""Chooses a kernel's tile by a cost rule, so that nothing needs timing. Times are in microseconds."""
+"""Chooses a kernel's tile by a cost rule, so that nothing needs timing. Times are microseconds on an H100."""
 
 import itertools
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def vector_tile(n: int, k: int, weights: int, itemsize: int, machine: Machine) -
     depth = power_of_two(k)
     budget = 32768 // (itemsize * weights * depth)
     columns = max(1, min(budget, power_of_two(n // (2 * machine.processors)) // 2))
-    return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 4096)))
+    return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 8192)))
 
 
 def matrix_tile(m: int, n: int, k: int, weights: int, itemsize: int, machine: Machine, *, joining: float | None, run: int = 0) -> Tile:
@@ -43,30 +43,33 @@ def matrix_tile(m: int, n: int, k: int, weights: int, itemsize: int, machine: Ma
 
     def cost(tile: Tile) -> float:
         programs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * tile.splits
-        waves = ceil_div(programs, machine.processors)
-        steps = ceil_div(k, tile.depth * tile.splits)
-        loaded = (min(tile.rows, m) + weights * tile.columns) * steps * tile.depth * itemsize
-        multiplied = 2 * tile.rows * tile.columns * weights * steps * tile.depth / (3.5e6 if tile.rows >= 64 else 1.2e6)
-        time = waves * (max(loaded / 60e3, multiplied) + tile.rows * tile.columns * 4 / 80e3) + 0.04 * steps
-        return time + (tile.splits > 1) * ((joining or 0) + tile.splits * m * n * 4 / 3e6)
+        depth = ceil_div(k, tile.depth * tile.splits) * tile.depth
+        loaded = (min(tile.rows, m) + weights * tile.columns) * depth * itemsize
+        multiplied = tile.rows * tile.columns * weights * depth * itemsize / (14e6 if tile.rows >= 64 else 5e6)
+        stored = tile.rows * tile.columns * (2 if tile.splits > 1 else 1) / 20e3
+        time = ceil_div(programs, machine.processors) * (loaded / 210e3 + multiplied + stored) + programs * loaded / 35e6
+        time += 0.004 * depth / tile.depth
+        return time + (tile.splits > 1) * ((joining or 0) + tile.splits * m * n * 4 / 5e6)
 
     tiles = []
     for rows, columns, depth, splits in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8)):
         stage = (rows + weights * columns) * depth * itemsize
-        stages = min(5, min(machine.shared_bytes, 110 << 10) // stage, ceil_div(k, depth * splits) + 1)
+        stages = min(6, min(machine.shared_bytes, 100 << 10) // stage, ceil_div(k, depth * splits) + 1)
         fits = rows <= max(16, power_of_two(m)) and rows * columns * weights <= 8192 and stages >= min(3, ceil_div(k, depth * splits) + 1)
         whole = splits == 1 or (joining is not None and k % (depth * splits) == 0)
         if fits and whole and (run % 32 or run % depth == 0):
-            tiles.append(Tile(rows, columns, depth, splits, 4, stages))
+            tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))
     return min(tiles, key=cost)
 
 
 def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:
     """`batches` counts key heads, `rows` the queries of all heads that share one."""
     block_rows = 16
-    while block_rows < 64 and batches * ceil_div(rows, 2 * block_rows) >= machine.processors * 0.6:
+    while block_rows < 64 and batches * ceil_div(rows, 2 * block_rows) >= machine.processors * 0.5:
         block_rows *= 2
     block_keys = max(16, min(power_of_two(keys), 128, min(16384, machine.shared_bytes // 6) // (width * itemsize)))
+    if block_keys < keys <= 2 * block_keys and block_rows <= 32:  # one wide step is quicker than two
+        block_keys *= 2
     programs = batches * ceil_div(rows, block_rows)
     blocks = ceil_div(keys, block_keys)
     splits = min(blocks, machine.processors // programs, 32) if blocks > 3 else 1

@@ -37,6 +37,14 @@ def _dot(a, b, total, *precision):
     return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
+def _with_boolean_mask(access, position):
+    def function(*args):
+        mask = interpreter.TensorHandle(args[position].data.astype(bool), tl.int1)
+        return access(*args[:position], mask, *args[position + 1 :])
+
+    return function
+
+
 def _math(name):
     def function(*args):
         operands = [torch.from_numpy(np.array(arg.handle.data)) if isinstance(arg, tl.tensor) else arg for arg in args]
@@ -80,6 +88,8 @@ def _interpreting(function):
             (_builder, "cast_impl", _cast),
             (_builder, "create_fp_to_fp", _cast),
             (_builder, "create_dot", _dot),
+            (_builder, "create_masked_load", _with_boolean_mask(_builder.create_masked_load, 1)),
+            (_builder, "create_masked_store", _with_boolean_mask(_builder.create_masked_store, 2)),
             (tl, "inline_asm_elementwise", lambda *args, **kwargs: None),  # only ever a prefetch
             (cuda, "gdc_wait", lambda: None),
             (cuda, "gdc_launch_dependents", lambda: None),

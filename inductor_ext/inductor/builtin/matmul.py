@@ -24,7 +24,7 @@ foreign.library.define(
 OP = torch.ops.inductor_ext.matmul.default
 
 LONGEST_ROW = 16384  # that the vector kernel holds in registers
-_SMALL_FLOPS = 3e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
+_SMALL_FLOPS = 1.7e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
 _SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e7
 _FEW_ROWS = 64
 _PREFETCH_BYTES = 16 << 20
@@ -132,14 +132,19 @@ def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str 
         constants = (prefetched(weights), m, widths, k, x_m, x_k, w_k, w_n, bool(biases), bool(gate), tf32, *tile[:4], ragged, k % (tile.depth * tile.splits) != 0, machine.hopper)
         body = [f"first, second, row, column, inside = matrix_tile(X, {pointers}, {str(constants)[1:]}"]
     body.append(f"result = {gate or 'first'}")
-    return finish(f"matmul.{function}", inputs, body, (m, n), grid, tile)
+    return finish(f"matmul.{function}", inputs, body, (m, n), grid, tile, regular=not vector and (len(weights) == 1 or not ragged))
 
 
-def finish(function: str, inputs: dict[str, Any], body: list[str], size: tuple[int, int], grid: Sequence[int], tile: tiles.Tile) -> Any:
-    """Stores a tile at (`row`, `column`), by way of float32 partial sums if K is split."""
+def finish(function: str, inputs: dict[str, Any], body: list[str], size: tuple[int, int], grid: Sequence[int], tile: tiles.Tile, regular: bool = True) -> Any:
+    """Stores a tile at (`row`, `column`), by way of float32 partial sums if K is split.
+
+    `regular` says that the grid's second axis steps evenly through the columns.
+    """
     device, dtype, shape = inputs["X"].get_device(), inputs["X"].get_dtype(), (tile.rows, tile.columns)
     if tile.splits == 1:
-        return templates.launch(function, inputs, body, ir.FixedLayout(device, dtype, list(size)), ("row", "column"), shape, grid, tile)
+        columns = f"tl.program_id(1) * {tile.columns} + tl.arange(0, {tile.columns})[None, :]" if regular and tile.columns <= 64 else ""
+        layout = ir.FixedLayout(device, dtype, list(size))
+        return templates.launch(function, inputs, body, layout, ("row", "column"), shape, grid, tile, columns=columns)
     layout = ir.FixedLayout(device, torch.float32, [tile.splits, *size])
     partials = templates.launch(function, inputs, [*body, "split = tl.program_id(2) + 0 * row"], layout, ("split", "row", "column"), shape, grid, tile)
     return joined(partials, tile.splits, dtype)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import ir
-from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate
+from torch._inductor import config, ir
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.virtualized import V
 
 from ...kernels.tiles import Machine, Tile
@@ -16,8 +16,9 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
 INDEX_LIMIT = 2**31 - 2**24  # the kernels index in 32 bits, and a tile may reach past a tensor's end
 
+_COLUMN_LOADS = "<COLUMN_LOADS>"
 _SOURCE = """
-{{{{def_kernel({names})}}}}
+{{{{def_kernel({names})}}}}{early}
 {body}
     {{{{store_output({indices}, "result", "inside", val_shape={shape})}}}}
 
@@ -67,9 +68,39 @@ def _grid(x: Any, y: Any, z: Any, meta: Any) -> tuple[Any, Any, Any]:
     return x, y, z
 
 
+class _Kernel(TritonTemplateKernel):
+    """Inductor would load a column's operand, and compute on it, once for each row and after the product."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.early: dict[str, str] = {}
+
+    def render(self, template: Any, kwargs: dict[str, Any], *rest: Any, **more: Any) -> Any:
+        return super().render(template, {**kwargs, "column_loads": self._column_loads}, *rest, **more)
+
+    def _column_loads(self) -> str:
+        self.render_hooks[_COLUMN_LOADS] = lambda: "\n    ".join(f"{name} = {load}" for load, name in self.early.items())
+        return _COLUMN_LOADS
+
+    def load(self, name: str, index: Any) -> Any:
+        dtype = V.graph.get_dtype(name)
+        if {each.name for each in index.free_symbols} != {"idx_column"} or self._load_mask or dtype not in FLOATS:
+            return super().load(name, index)
+        load = f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), idx_column < {self.output_node.get_size()[-1]})"
+        if _COLUMN_LOADS in self.render_hooks and _is_still(name):
+            load = self.early.setdefault(load, f"early{len(self.early)}")
+        if config.triton.codegen_upcast_to_fp32:
+            load, dtype = f"{load}.to(tl.float32)", torch.float32
+        return self.cse.generate(self.loads, load, dtype=dtype, shape=("1", self.template_out_shape[-1]))
+
+
+class _Template(TritonTemplate):
+    kernel_type = _Kernel
+
+
 @functools.cache
 def _template(source: str) -> Any:
-    return TritonTemplate(f"inductor_ext_{digest(source)}", _grid, source, cache_codegen_enabled_for_template=True)
+    return _Template(f"inductor_ext_{digest(source)}", _grid, source, cache_codegen_enabled_for_template=True)
 
 
 def launch(
@@ -82,10 +113,15 @@ def launch(
     grid: Sequence[int],
     tile: Tile,
     written: Sequence[Any] = (),
+    columns: str = "",
 ) -> Any:
-    """`body` must define the tile `result` of this `shape`, its mask `inside`, and its `indices` in `layout`."""
+    """`body` must define the tile `result` of this `shape`, its mask `inside`, and its `indices` in `layout`.
+
+    If an expression for the tile's `columns` is given, their operands load before the body.
+    """
     module, _, name = function.partition(".")
     source = _SOURCE.format(
+        early=f"\n    idx_column = {columns}\n    {{{{column_loads()}}}}" if columns else "",
         names=", ".join(map(repr, inputs)),
         # Inductor reads a meaning into the first letter of an index's name.
         body="\n".join(f"    {line}" for line in (*body, *(f"idx_{each} = {each}" for each in indices))),
@@ -107,6 +143,9 @@ def launch(
 
 
 def is_still(node: Any) -> bool:
+    return _is_still(node.get_name())
+
+
+def _is_still(name: str) -> bool:
     """Whether a tensor comes from outside the graph, and no step so far has written it."""
-    name = node.get_name()
     return V.graph.name is None and name in V.graph.graph_inputs and name not in V.graph.mutated_buffers

@@ -122,16 +122,18 @@ class _Regions:
         return dataclasses.replace(view, storage=name, offset=0, whole=False)
 
     def rewrite(self, runs: list[range]) -> p.Program:
-        kept: dict[str, str] = {}  # an escaping result, and the buffer that takes its place
+        kept: dict[str, p.View] = {}  # an escaping result, and the buffer that takes its place
 
         def rename(view: p.View) -> p.View:
-            return dataclasses.replace(view, storage=kept[view.storage], whole=False) if view.storage in kept else view
+            if view.storage not in kept:
+                return view
+            return kept[view.storage] if view.whole else dataclasses.replace(view, storage=kept[view.storage].storage)
 
         def staged(at: int, run: range) -> Iterator[p.Step]:
             step = self.steps[at]
             if isinstance(step, p.Expect) and self._escapes(step.view.storage, run):
                 buffer = self._buffer_like(step.view, f"{step.view.storage}_kept")
-                kept[step.view.storage] = buffer.storage
+                kept[step.view.storage] = buffer
                 yield from (step, p.Declare(buffer.storage), copy(self.program, buffer, step.view, self.device))
                 return
             moving = [view for view in p.views_in(step) if is_library_op(step) and self._moves(view.storage, run)]

@@ -23,6 +23,9 @@ def _require(condition: object, message: str) -> None:
 def verify_program(program: p.Program) -> None:
     defined = _verify_steps(program, program.steps, set(program.inputs))
     _require_defined(program.outputs, defined, "the outputs")
+    for view in p.views_in((program.steps, program.outputs)):
+        if view.whole and program.storages[view.storage].origin is p.Origin.BUFFER:
+            raise InvalidProgram(f"{view.storage} is bare memory, and is used without a layout")
 
 
 def _require_defined(value: Any, defined: set[Any], user: str) -> None:

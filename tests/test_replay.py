@@ -205,10 +205,15 @@ def test_dropout_draws_anew_and_follows_the_seed(accelerator):
     assert not torch.equal(replayed[3], replayed[4])
 
 
-def test_convolution_results_that_outlive_the_recording(accelerator):
-    model = torch.nn.Sequential(*(torch.nn.Conv2d(4, 4, 3, padding=1) for _ in range(3))).to(accelerator).double()
-    model.requires_grad_(False)
-    inputs = [torch.randn(1, 4, 6, 6, device=accelerator, dtype=torch.double) for _ in range(3)]
+@pytest.mark.parametrize("after", [lambda y: y, lambda y: y + 1, lambda y: (y, y[0].mT), torch.linalg.det, torch.nonzero])
+def test_library_results_that_outlive_the_recording(accelerator, after):
+    layers = torch.nn.Sequential(*(torch.nn.Conv2d(1, 1, 3, padding=1, bias=False) for _ in range(4)))
+    layers.to(accelerator).double().requires_grad_(False)
+
+    def model(x):
+        return after(layers(x))
+
+    inputs = [torch.randn(1, 1, 6, 6, device=accelerator, dtype=torch.double) for _ in range(3)]
     fast = warm(compiled(model), inputs[0])
     assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
 

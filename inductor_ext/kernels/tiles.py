@@ -49,6 +49,8 @@ def matrix_tile(m: int, n: int, k: int, weights: int, itemsize: int, machine: Ma
         stored = tile.rows * tile.columns * (2 if tile.splits > 1 else 1) / 20e3
         time = ceil_div(programs, machine.processors) * (loaded / 210e3 + multiplied + stored) + programs * loaded / 35e6
         time += 0.004 * depth / tile.depth
+        if tile.rows * tile.columns > 4096:  # two smaller programs on a processor hide each other's waits
+            time *= 1.15
         return time + (tile.splits > 1) * ((joining or 0) + tile.splits * m * n * 4 / 5e6)
 
     tiles = []

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 # Their versions are in every cache key already.
@@ -97,7 +98,7 @@ class Fingerprint:
         if package in _LANGUAGE_OF and hasattr(value, "fn"):  # a kernel, whose other attributes are caches
             self.languages.add(_LANGUAGE_OF[package])
             return (value.fn, [str(config) for config in getattr(value, "configs", ())], getattr(value, "values", None)), depth
-        if hasattr(value, "__array_interface__"):
+        if isinstance(value, np.ndarray | np.generic):
             return (value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()), depth
         inspectable = package not in _TRUSTED or dataclasses.is_dataclass(value) or isinstance(value, torch.nn.Module | types.SimpleNamespace)
         if inspectable and hasattr(value, "__dict__") and depth < _OBJECT_DEPTH:

@@ -183,7 +183,7 @@ class Selector:
 
     def _reordered(self, op: Any, device: torch.device, candidates: list[Override]) -> list[Override]:
         function = self.state.options.override_order_fn
-        if function is None:
+        if function is None or len(candidates) == 1:
             return candidates
         result = function(op, device.type, list(candidates))
         chosen = list(result) if isinstance(result, Iterable) else [result]

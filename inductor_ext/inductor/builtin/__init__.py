@@ -27,7 +27,12 @@ def _rewrite(name: str, op: Any) -> Override:
 
 MASKS = _rewrite("attention_mask", attention.SDPA)
 ATTENTION = _builtin("attention", (attention.SDPA,), attention.compute, attention.applies, language="triton")
-GATE, SIBLINGS, NORM = (_rewrite(name, matmul.OP) for name in ("gated_matmul", "sibling_matmuls", "norm_matvec"))
+FUSIONS = {
+    _rewrite("gated_matmul", matmul.OP): fusion.gates,
+    _rewrite("sibling_matmuls", matmul.OP): fusion.siblings,
+    _rewrite("norm_matvec", matmul.OP): fusion.norms,
+    _rewrite("weight_prefetch", matmul.OP): fusion.prefetches,
+}
 DEPENDENT_LAUNCH = _builtin("dependent_launch", ())
 COMBINED_LAUNCH = _builtin("combined_launch", ())
 OVERRIDES = (
@@ -38,9 +43,7 @@ OVERRIDES = (
     _builtin("depthwise", _CONVOLUTION, convolution.compute_depthwise, convolution.is_small_depthwise, late=True),
     MASKS,
     ATTENTION,
-    GATE,
-    SIBLINGS,
-    NORM,
+    *FUSIONS,
     DEPENDENT_LAUNCH,
     COMBINED_LAUNCH,
 )
@@ -57,7 +60,7 @@ def fuse(graph: GraphModule, selector: Selector) -> None:
     """On a forward or backward graph, which is why it comes after the two are parted."""
     for module in graph.modules():
         if isinstance(module, GraphModule) and module.graph.find_nodes(op="call_function", target=matmul.OP):
-            for entry, rewrite in ((GATE, fusion.gates), (SIBLINGS, fusion.siblings), (NORM, fusion.norms)):
+            for entry, rewrite in FUSIONS.items():
                 if selector.allows(entry, matmul.OP, torch.device("cuda")):
                     for node in rewrite(module.graph):
                         selector.note_rewrite(entry, matmul.OP, fusion.source_of(node))
@@ -67,7 +70,7 @@ def fuse(graph: GraphModule, selector: Selector) -> None:
 
 def scheduled(graph: GraphModule, selector: Selector) -> contextlib.AbstractContextManager[None]:
     """A graph that has our kernels is a small one."""
-    ours = (torch.ops.inductor_ext.convolution.default, torch.ops.inductor_ext.attention.default, matmul.OP)
+    ours = (torch.ops.inductor_ext.convolution.default, attention.OP, matmul.OP)
     modules = (each for each in graph.modules() if isinstance(each, GraphModule))
     if any(module.graph.find_nodes(op="call_function", target=op) for module in modules for op in ours):
         return scheduling.for_few_launches(combine=selector.is_on(COMBINED_LAUNCH))

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
 
 foreign.library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor", tags=(torch.Tag.flexible_layout,))
+OP = torch.ops.inductor_ext.attention.default
 
 _SMALL_FLOPS = 2e9
 _SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 1.5e8
@@ -54,7 +55,7 @@ def compute(q: Any, k: Any, v: Any, mask: Any = None, dropout_p: float = 0.0, is
     return torch.ops.inductor_ext.attention(q, k, v, mask, is_causal, 1 / math.sqrt(q.shape[3]) if scale is None else scale)
 
 
-@register_lowering(torch.ops.inductor_ext.attention.default, type_promotion_kind=None)
+@register_lowering(OP, type_promotion_kind=None)
 def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
     inputs = {"Q": templates.in_memory(q), "K": templates.in_memory(k), "V": templates.in_memory(v)}
     (batch, heads, queries, d), kv_heads, keys, dv = map(int, q.get_size()), int(k.get_size()[1]), k.get_size()[2], int(v.get_size()[3])

@@ -1,4 +1,4 @@
-"""Folds a gate, sibling products and a norm into the built-in matmul. Each function yields the nodes that it made."""
+"""Folds a gate, sibling products, a norm and a prefetch into the built-in matmul. Each function yields the nodes that it made."""
 
 import collections
 import math
@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..schedule import source_line
-from . import matmul, templates
+from . import attention, matmul, templates
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -236,3 +236,21 @@ def norms(graph: Graph) -> Iterator[Node]:
             given |= norm
             node.args, node.kwargs = tuple(given.pop(name) for name in ("x", "weights", "biases", "tf32")), given
             yield node
+
+
+def _is_given(node: Node) -> bool:
+    """Whether a weight is an input of the graph, or a view of one."""
+    is_view = getattr(node.target, "is_view", False) and node.target is not aten.reshape.default
+    return node.op == "placeholder" or (is_view and _is_given(node.args[0]))
+
+
+def prefetches(graph: Graph) -> Iterator[Node]:
+    """One row's attention leaves the memory idle, so the product before it fetches the weights of those after."""
+    steps = sorted([*_products(graph), *graph.find_nodes(op="call_function", target=attention.OP)])
+    for at, node in enumerate(steps[:-2]):
+        if node.target is matmul.OP and steps[at + 1].target is attention.OP and _value(node).shape[0] == 1:
+            later = (each for each in steps[at + 2 : at + 4] if each.target is matmul.OP)
+            weights = [weight for each in later for weight in _arguments(each)["weights"]]
+            if weights and all(map(_is_given, weights)) and _hoisted(weights, node):
+                node.kwargs = {**node.kwargs, "ahead": weights}
+                yield node

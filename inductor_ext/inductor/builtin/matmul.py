@@ -15,10 +15,11 @@ from . import templates
 aten = torch.ops.aten
 
 # The weights are [K, N], and their products stand side by side. If `gate` is set, it is a Triton expression in two
-# products, `first` and `second`. `norm` is 1 for an RMS norm of x, and 2 for a layer norm.
+# products, `first` and `second`. `norm` is 1 for an RMS norm of x, and 2 for a layer norm. The weights `ahead`
+# are not operands: the kernel starts them on their way to the cache as it ends.
 foreign.library.define(
     "matmul(Tensor x, Tensor[] weights, Tensor[] biases, bool tf32, str gate='', int norm=0, float epsilon=0.,"
-    " Tensor? gain=None, Tensor? shift=None) -> Tensor",
+    " Tensor? gain=None, Tensor? shift=None, Tensor[]? ahead=None) -> Tensor",
     tags=(torch.Tag.flexible_layout,),
 )
 OP = torch.ops.inductor_ext.matmul.default
@@ -28,6 +29,7 @@ _SMALL_FLOPS = 1.7e9  # beyond this cuBLAS wins, even with a kernel after it for
 _SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e7
 _FEW_ROWS = 64
 _PREFETCH_BYTES = 16 << 20
+_AHEAD_BYTES = 16 << 20
 _LAUNCH = 1.3  # microseconds
 
 
@@ -92,15 +94,20 @@ def joined(partials: Any, splits: int, dtype: torch.dtype) -> Any:
     return to_dtype(total, dtype)
 
 
+def dense_bytes(weight: Any) -> int:
+    """Zero for a tensor with gaps or repeats."""
+    span = int(templates.reach([n - 1 for n in weight.get_size()], weight.get_stride())) + 1
+    return span * weight.get_dtype().itemsize if span == int(weight.get_numel()) else 0
+
+
 def prefetched(weights: Sequence[Any]) -> tuple[int, ...]:
-    """The bytes of each weight to fetch ahead: those of a dense one, as far as the L2 cache would keep them."""
-    counts = [int(each.get_numel()) if int(templates.reach([n - 1 for n in each.get_size()], each.get_stride())) < int(each.get_numel()) and 0 not in each.get_stride() else 0 for each in weights]
-    sizes = [count * each.get_dtype().itemsize for count, each in zip(counts, weights, strict=True)]
+    """The bytes of each weight to fetch ahead, as far as the L2 cache would keep them."""
+    sizes = [dense_bytes(each) for each in weights]
     return tuple(sizes if sum(sizes) <= _PREFETCH_BYTES else [0] * len(sizes))
 
 
 @register_lowering(OP, type_promotion_kind=None)
-def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str = "", norm: int = 0, epsilon: float = 0.0, gain: Any = None, shift: Any = None) -> Any:
+def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str = "", norm: int = 0, epsilon: float = 0.0, gain: Any = None, shift: Any = None, ahead: Any = None) -> Any:
     x, weights = templates.in_memory(x), [templates.in_memory(each) for each in weights]
     (m, k), widths = map(int, x.get_size()), tuple(int(each.get_size()[1]) for each in weights)
     layouts = {tuple(templates.strides(each)) for each in weights}
@@ -127,6 +134,11 @@ def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str 
         scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
         constants = (widths, k, x_k, w_n, bool(biases), bool(gate), norm, gain is not None, shift is not None, epsilon, tile.columns, tile.depth, ragged or tile.depth != k, still, machine.hopper)
         body = [f"first, second, column, inside = vector_tile(X, {pointers}, {scales}, {str(constants)[1:]}", "row = 0 * column"]
+        budget = _AHEAD_BYTES if machine.hopper else 0
+        for index, each in enumerate(map(templates.in_memory, ahead or ())):
+            if count := min(budget, dense_bytes(each)):
+                inputs[f"AHEAD{index}"], budget = each, budget - count
+                body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles})")
     else:
         function, grid = "matrix_tile", (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits)
         constants = (prefetched(weights), m, widths, k, x_m, x_k, w_k, w_n, bool(biases), bool(gate), tf32, *tile[:4], ragged, k % (tile.depth * tile.splits) != 0, machine.hopper)

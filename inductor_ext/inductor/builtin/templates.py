@@ -23,6 +23,7 @@ _SOURCE = """
     {{{{store_output({indices}, "result", "inside", val_shape={shape})}}}}
 
 
+from inductor_ext.kernels.common import prefetch
 from inductor_ext.kernels.{module} import {function}
 """
 

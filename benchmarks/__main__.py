@@ -21,11 +21,17 @@ def _names(text: str) -> list[str]:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Times this backend beside eager and stock.")
-    parser.add_argument("workloads", nargs="*", default=["latency", "throughput"], help=", ".join([*GROUPS, *WORKLOADS]))
-    parser.add_argument("--modes", type=_names, default=["eager", *STOCK, OURS], help=f"ours takes options: {OURS}:name=value")
+    parser.add_argument(
+        "workloads", nargs="*", default=["latency", "throughput"], help=", ".join([*GROUPS, *WORKLOADS])
+    )
+    parser.add_argument(
+        "--modes", type=_names, default=["eager", *STOCK, OURS], help=f"ours takes options: {OURS}:name=value"
+    )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each mode is timed")
-    parser.add_argument("--side-by-side", type=int, metavar="N", help="compile N workloads at once; first calls are not timed")
+    parser.add_argument(
+        "--side-by-side", type=int, metavar="N", help="compile N workloads at once; first calls are not timed"
+    )
     parser.add_argument("--output", type=Path, default=Path("results/benchmarks"), help="gets .json and .png added")
     arguments = parser.parse_args()
     chosen = [name.lower() for text in arguments.workloads for name in _names(text)]
@@ -43,9 +49,18 @@ def main() -> int:
     title = f"{machine}, torch {torch.__version__}"
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Progress(console=Console(stderr=True), transient=True) as progress:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        Progress(console=Console(stderr=True), transient=True) as progress,
+    ):
         task = progress.add_task("starting", total=len(arguments.workloads))
-        runner = Runner(arguments.modes, arguments.device, Path(folder), arguments.seconds, lambda text: progress.update(task, description=text))
+        runner = Runner(
+            arguments.modes,
+            arguments.device,
+            Path(folder),
+            arguments.seconds,
+            lambda text: progress.update(task, description=text),
+        )
         count = arguments.side_by_side or 1
         for first in range(0, len(arguments.workloads), count):
             batch = arguments.workloads[first : first + count]

@@ -58,7 +58,9 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
             if (name, mode) in times and others:
                 places.append(place + (index - (len(modes) - 1) / 2) * width)
                 speeds.append(min(others) / times[name, mode])
-        bars = axes.bar(places, speeds, width, label=mode, color="#d9480f" if mode == OURS else str(0.85 - 0.6 * index / len(modes)))
+        bars = axes.bar(
+            places, speeds, width, label=mode, color="#d9480f" if mode == OURS else str(0.85 - 0.6 * index / len(modes))
+        )
         if mode == OURS:
             axes.bar_label(bars, fmt="%.2f", fontsize=8)
     axes.axhline(1, color="black", linewidth=0.6)

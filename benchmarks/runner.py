@@ -58,7 +58,9 @@ class Process:
 
 
 class Runner:
-    def __init__(self, modes: Sequence[str], device: str, folder: Path, seconds: float, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, modes: Sequence[str], device: str, folder: Path, seconds: float, report: Callable[[str], None]
+    ) -> None:
         self.modes, self.device, self.folder, self.seconds, self.report = modes, device, folder, seconds, report
         self.context_bytes: int | None = None
 
@@ -83,7 +85,11 @@ class Runner:
 
     def run(self, workloads: Sequence[str], side_by_side: bool) -> list[Row]:
         with contextlib.ExitStack() as stack:
-            bare = stack.enter_context(self._start("", "bare")) if self.device == "cuda" and not self.context_bytes else None
+            bare = (
+                stack.enter_context(self._start("", "bare"))
+                if self.device == "cuda" and not self.context_bytes
+                else None
+            )
             references = {name: stack.enter_context(self._start(name, worker.REFERENCE)) for name in workloads}
             groups = {name: [stack.enter_context(self._start(name, mode)) for mode in self.modes] for name in workloads}
             everyone = [process for group in groups.values() for process in group]

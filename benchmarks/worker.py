@@ -76,7 +76,9 @@ class Worker:
         """Evenly spaced elements of the output and of each gradient."""
         found = {"error": _sample(self._call(self.input), 1 << 20).numpy()}
         if self.case.trains:
-            found["gradient_error"] = torch.cat([_sample(p.grad, 1 << 14) for p in self.case.model.parameters()]).numpy()
+            found["gradient_error"] = torch.cat(
+                [_sample(p.grad, 1 << 14) for p in self.case.model.parameters()]
+            ).numpy()
         return found
 
     def _median(self, seconds: float, call: Callable[[], float]) -> float:

@@ -72,7 +72,9 @@ class Decode(torch.nn.Module):
 
 def mlp(setting: Setting, rows: int = 8, width: int = 256, layers: int = 4, activation: Any = torch.nn.ReLU) -> Case:
     model = setting.make(
-        lambda: torch.nn.Sequential(*(part for _ in range(layers) for part in (torch.nn.Linear(width, width), activation())))
+        lambda: torch.nn.Sequential(
+            *(part for _ in range(layers) for part in (torch.nn.Linear(width, width), activation()))
+        )
     )
     return Case(model, lambda: setting.cast(torch.randn(rows, width)))
 
@@ -81,7 +83,9 @@ def bert(setting: Setting, batch: int, length: int) -> Case:
     from transformers import BertConfig, BertModel
 
     model = setting.make(lambda: BertModel(BertConfig(num_hidden_layers=setting.depth(12))))
-    return Case(Field(model, "last_hidden_state"), lambda: setting.tokens(min(batch, 4) if setting.shrunk else batch, length))
+    return Case(
+        Field(model, "last_hidden_state"), lambda: setting.tokens(min(batch, 4) if setting.shrunk else batch, length)
+    )
 
 
 def _llama(setting: Setting, **more: Any) -> Any:
@@ -173,7 +177,9 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
         if parameter.dim() == 1 and label.endswith(("weight", "gamma")):
             parameter.data.uniform_(0.3, 0.8)  # some start at zero, which would hide their branch from the error
     model = setting.cast(model).to(memory_format=torch.channels_last).eval()
-    return Case(model, lambda: setting.cast(torch.randn(batch, 3, side, side)).contiguous(memory_format=torch.channels_last))
+    return Case(
+        model, lambda: setting.cast(torch.randn(batch, 3, side, side)).contiguous(memory_format=torch.channels_last)
+    )
 
 
 Workload = Callable[[Setting], Case]

@@ -59,7 +59,9 @@ class _Printer:
                 self._call("host.output", len(program.outputs), self._values(plan.program.outputs))
                 self._emit("return;")
         released = {step.block for plan in plans for step in p.walk(plan.program.steps) if isinstance(step, p.Release)}
-        ops = [f"{{{cpp.string(name)}, {cpp.string(overload)}, OpKind::{kind.value}}}" for name, overload, kind in self.ops]
+        ops = [
+            f"{{{cpp.string(name)}, {cpp.string(overload)}, OpKind::{kind.value}}}" for name, overload, kind in self.ops
+        ]
         tables = {
             "inputs": ("bool", ["true" if name in released else "false" for name in program.inputs]),
             "ops": ("OpInfo", ops),
@@ -72,7 +74,13 @@ class _Printer:
         gpu = ["  Gpu& gpu = *call.gpu;"] if program.gpus else []
         text += ["", "static void run(const Call& call) {", "  Host& host = *call.host;", *gpu, *self.lines, "}", ""]
         counts = [f"{{{name}, {len(rows)}}}" for name, (_, rows) in tables.items()]
-        fields = ["kAbiVersion", cpp.string(program.name), str([*program.gpus, p.CPU][0]), str(len(self.slots)), *counts]
+        fields = [
+            "kAbiVersion",
+            cpp.string(program.name),
+            str([*program.gpus, p.CPU][0]),
+            str(len(self.slots)),
+            *counts,
+        ]
         return "\n".join([*text, f"IX_EXPORT const Program ix_program = {{{', '.join(fields)}, run}};", ""])
 
     @staticmethod
@@ -99,7 +107,9 @@ class _Printer:
         return f"{'' if 'v_' in text else 'static '}const Word {name}[] = {{{text}}};"
 
     def _call(self, function: str, first: object, words: Iterable[str], comment: str = "") -> None:
-        self._emit(f"{{ {self._array('w', words)} {function}({first}, w); }}{comment and '  // ' + cpp.string(comment)}")
+        self._emit(
+            f"{{ {self._array('w', words)} {function}({first}, w); }}{comment and '  // ' + cpp.string(comment)}"
+        )
 
     def _name_offsets(self) -> None:
         """An offset in the arena that depends on sizes is computed once."""
@@ -159,7 +169,9 @@ class _Printer:
                 self._emit(f"{cpp.variable(step.symbol)} = {cpp.expression(step.value)};")
             case p.Read(what="item"):
                 reader = "host.int_item" if step.symbol.is_integer else "host.float_item"
-                self._emit(f"{{ {self._array('w', self._view(step.source))} {cpp.variable(step.symbol)} = {reader}(w); }}")
+                self._emit(
+                    f"{{ {self._array('w', self._view(step.source))} {cpp.variable(step.symbol)} = {reader}(w); }}"
+                )
             case p.Read():
                 slot, _ = self._address(step.source)
                 self._emit(f"{cpp.variable(step.symbol)} = host.measure({slot}, Measure::{step.what}, {step.dim});")
@@ -180,7 +192,9 @@ class _Printer:
             case p.Branch():
                 with self._block(f"switch ({cpp.expression(step.selector)}) "):
                     for index, body in enumerate(step.bodies):
-                        with self._block("default: " if index == len(step.bodies) - 1 else f"case {index}: ", " break;"):
+                        with self._block(
+                            "default: " if index == len(step.bodies) - 1 else f"case {index}: ", " break;"
+                        ):
                             self._steps(body)
             case p.Loop():
                 with self._block("for (;;) "):
@@ -233,7 +247,9 @@ class _Printer:
             if isinstance(step, p.Launch):
                 baked |= p.symbols_in((step.grid, tuple(arg for arg in step.args if isinstance(arg, p.TensorMap))))
                 params = self.program.kernels[step.kernel].params
-                scalars += [(arg, param.type) for param, arg in zip(params, step.args, strict=True) if symbols_of([arg])]
+                scalars += [
+                    (arg, param.type) for param, arg in zip(params, step.args, strict=True) if symbols_of([arg])
+                ]
             else:
                 baked |= p.symbols_in(step)
             if is_library_op(step):
@@ -245,7 +261,9 @@ class _Printer:
         used = {self._address(view)[0] for view in p.views_in(region) if view.storage not in made}
         moving = sorted(used - pinned | set(self.live_scalars.values()))
         with self._block(""):
-            sizes = [cpp.word(each) if each.is_integer else cpp.float_bits(each, "fp64") for each in sorted(baked, key=str)]
+            sizes = [
+                cpp.word(each) if each.is_integer else cpp.float_bits(each, "fp64") for each in sorted(baked, key=str)
+            ]
             self._emit(self._array("sizes", sizes))
             self._emit(self._array("slots", map(str, [*sorted(pinned), *moving])))
             library = str(any(map(is_library_op, region.steps))).lower()

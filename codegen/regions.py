@@ -108,7 +108,7 @@ class _Regions:
     def choose(self) -> list[range]:
         """Leaving one op out can make a neighbour's result escape, so this repeats until nothing changes."""
         while True:
-            runs, leave = [run for run in self._runs() if run], set()
+            runs, leave = [run for run in self._runs() if run], set[int]()
             for run in runs:
                 if sum(isinstance(self.steps[at], p.Launch | p.Op) for at in run) < SHORTEST_REGION:
                     leave.update(run)
@@ -137,7 +137,9 @@ class _Regions:
                 yield from (step, p.Declare(buffer.storage), copy(self.program, buffer, step.view, self.device))
                 return
             moving = [view for view in p.views_in(step) if is_library_op(step) and self._moves(view.storage, run)]
-            stand_ins = {view: self._buffer_like(view, f"staged{at}_{n}") for n, view in enumerate(dict.fromkeys(moving))}
+            stand_ins = {
+                view: self._buffer_like(view, f"staged{at}_{n}") for n, view in enumerate(dict.fromkeys(moving))
+            }
             written = self._overwritten(step)
             for view, stand_in in stand_ins.items():
                 yield p.Declare(stand_in.storage)

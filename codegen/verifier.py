@@ -68,7 +68,8 @@ def _verify_launch(program: p.Program, step: p.Launch) -> None:
     on_gpu = isinstance(kernel, p.GpuKernel)
     _require(len(step.grid) == (3 if on_gpu else 0), f"{kernel.name} is given a grid of {len(step.grid)} dimensions")
     _require(
-        len(step.args) == len(kernel.params), f"{kernel.name} takes {len(kernel.params)} arguments, not {len(step.args)}"
+        len(step.args) == len(kernel.params),
+        f"{kernel.name} takes {len(kernel.params)} arguments, not {len(step.args)}",
     )
     reachable = (kernel.device, p.PINNED) if isinstance(kernel, p.GpuKernel) else (p.CPU, p.PINNED)
     for param, arg in zip(kernel.params, step.args, strict=True):
@@ -130,7 +131,9 @@ def _verify_region(plan: Plan, region: p.Region) -> None:
                 stays = view.storage in made or plan.program.storages[view.storage].stable or (block and block.scratch)
                 _require(stays, f"a recorded library op uses {view.storage}, which moves between calls")
         else:
-            recordable = isinstance(step, p.Declare | p.Expect | p.Release) or (isinstance(step, p.Launch) and step.grid)
+            recordable = isinstance(step, p.Declare | p.Expect | p.Release) or (
+                isinstance(step, p.Launch) and step.grid
+            )
             _require(recordable, f"a {type(step).__name__} step cannot be recorded")
 
 

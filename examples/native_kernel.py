@@ -13,7 +13,7 @@ def softsign(x):
     return x / (x.abs() + 1)
 
 
-def main(device="cuda" if torch.cuda.is_available() else "cpu"):
+def main(device):
     kernel = inductor_ext.native_kernel(SOURCE, "softsign", language="cuda" if device == "cuda" else "cpp")
     fits = lambda x: x.dtype == torch.float32 and x.is_contiguous()  # noqa: E731
     inductor_ext.override(softsign, name="native_softsign", device=device, cond=fits)(kernel)
@@ -29,4 +29,4 @@ def main(device="cuda" if torch.cuda.is_available() else "cpu"):
 
 
 if __name__ == "__main__":
-    main()
+    main("cuda" if torch.cuda.is_available() else "cpu")

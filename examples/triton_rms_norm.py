@@ -33,7 +33,9 @@ def register():
 
 def main(device="cuda"):
     register()
-    config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
+    config = LlamaConfig(
+        vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2
+    )
     model = LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
     tokens = torch.randint(256, (1, 8), device=device)
 

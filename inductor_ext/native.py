@@ -30,7 +30,9 @@ class NativeKernel:
         return foreign.call_native(self.code, [*args, *kwargs.values()], like)
 
 
-def native_kernel(source: str | os.PathLike[str], function: str, *, language: str | None = None, replay: bool = True) -> NativeKernel:
+def native_kernel(
+    source: str | os.PathLike[str], function: str, *, language: str | None = None, replay: bool = True
+) -> NativeKernel:
     """`source` is the text itself, or a file's path. It is built when it is first needed.
 
     Pass `replay=False` if the function must run on the host at every call, and not only launch the same GPU work.

@@ -68,16 +68,25 @@ class Report:
         from rich.console import Console
         from rich.table import Table
 
-        console = Console(file=(text := io.StringIO()), width=160, markup=False, emoji=False, highlight=False, color_system=None)
+        console = Console(
+            file=(text := io.StringIO()), width=160, markup=False, emoji=False, highlight=False, color_system=None
+        )
         if self.decisions:
             table = Table("op", "source", "calls", "winner", "others", box=None, pad_edge=False)
             for each, count in collections.Counter(self.decisions).items():
                 where = os.path.basename(each.source.partition(": ")[0])
                 table.add_row(each.op, where, str(count), each.winner, "\n".join(map(str, each.losers)))
             console.print(table)
-        lines = [f"{op}: " + ", ".join(f"{name} {time * 1e6:.1f} µs" for name, time in times.items()) for op, times in self.timings.items()]
+        lines = [
+            f"{op}: " + ", ".join(f"{name} {time * 1e6:.1f} µs" for name, time in times.items())
+            for op, times in self.timings.items()
+        ]
         for graph in self.graphs:
             lines.append(f"{graph.kind} graph: {graph.launches} launches, an arena of {graph.arena_bytes} bytes")
-            lines += [f"  replay: {graph.replay}", *(f"  calls Python: {op}" for op in graph.python_ops), f"  code: {graph.code}"]
+            lines += [
+                f"  replay: {graph.replay}",
+                *(f"  calls Python: {op}" for op in graph.python_ops),
+                f"  code: {graph.code}",
+            ]
         lines += [f"fallback: {each}" for each in self.fallbacks]
         return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *lines]) or "no graph was compiled"

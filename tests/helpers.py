@@ -51,7 +51,11 @@ def run_script(tmp_path, text, *args, env=None):
     script = tmp_path / "script.py"
     script.write_text(textwrap.dedent(text))
     done = subprocess.run(
-        [sys.executable, script, *map(str, args)], env=os.environ | (env or {}), capture_output=True, text=True, check=False
+        [sys.executable, script, *map(str, args)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done

@@ -22,7 +22,9 @@ def matrix(name, rows, whole=False):
 
 
 def relu(source, target, rows):
-    return p.Launch("relu", (matrix(source, rows), matrix(target, rows), 8 * rows), (expr.apply("floordiv", rows + 15, 16), 1, 1))
+    return p.Launch(
+        "relu", (matrix(source, rows), matrix(target, rows), 8 * rows), (expr.apply("floordiv", rows + 15, 16), 1, 1)
+    )
 
 
 def mm(source, target, rows):
@@ -32,7 +34,10 @@ def mm(source, target, rows):
 
 def program(steps, sizes, outputs, hint=4):
     """`sizes` gives the rows of the input "x" and of each buffer."""
-    storages = {name: p.Storage(name, p.Origin.INPUT if name == "x" else p.Origin.BUFFER, 0, 32 * rows) for name, rows in sizes.items()}
+    storages = {
+        name: p.Storage(name, p.Origin.INPUT if name == "x" else p.Origin.BUFFER, 0, 32 * rows)
+        for name, rows in sizes.items()
+    }
     storages["weight"] = p.Storage("weight", p.Origin.INPUT, 0, 256, stable=True)
     prologue = (p.Read(ROWS, p.View("x", whole=True), "size"),)
     views = tuple(matrix(name, sizes[name]) for name in outputs)
@@ -40,5 +45,12 @@ def program(steps, sizes, outputs, hint=4):
 
 
 def layer(rows):
-    steps = (p.Declare("a"), mm("x", "a", rows), p.Declare("b"), relu("a", "b", rows), p.Declare("y"), relu("b", "y", rows))
+    steps = (
+        p.Declare("a"),
+        mm("x", "a", rows),
+        p.Declare("b"),
+        relu("a", "b", rows),
+        p.Declare("y"),
+        relu("b", "y", rows),
+    )
     return program(steps, dict.fromkeys("xaby", rows), ["y"])

@@ -79,7 +79,12 @@ def test_layouts(device, make):
 def test_concatenation_and_dtype_views(device):
     def function(x, w):
         joined = torch.cat([x @ w, x.cos(), (x @ w.t()).relu()], 1)
-        return joined, x.view(torch.int32)[1:] + 1, (x + 0).view(torch.int16), torch.view_as_complex(x.view(4, 2, 2)) * 2j
+        return (
+            joined,
+            x.view(torch.int32)[1:] + 1,
+            (x + 0).view(torch.int16),
+            torch.view_as_complex(x.view(4, 2, 2)) * 2j,
+        )
 
     check(function, torch.randn(4, 4, device=device), torch.randn(4, 4, device=device), calls=4)
 
@@ -112,7 +117,9 @@ def test_size_arithmetic_is_pythons(device):
 
 
 def test_random_numbers_follow_the_seed(device):
-    fast = compiled(lambda x: (F.dropout(x), torch.randint(100, (8,), device=x.device), torch.empty_like(x).bernoulli_(0.5)))
+    fast = compiled(
+        lambda x: (F.dropout(x), torch.randint(100, (8,), device=x.device), torch.empty_like(x).bernoulli_(0.5))
+    )
     x = torch.ones(64, device=device)
     draws = []
     for seed in (1, 1, 2):
@@ -127,7 +134,14 @@ def test_data_dependent_sizes(device):
         count = (n + 0).item()
         torch._check(count >= 0)
         torch._check(count < 6)
-        return x[x > 0] * 2, x.nonzero().sum(0), x.new_ones(count) + x.sum().item(), x[:count] + 1, x[count] * 2, x.unique()
+        return (
+            x[x > 0] * 2,
+            x.nonzero().sum(0),
+            x.new_ones(count) + x.sum().item(),
+            x[:count] + 1,
+            x[count] * 2,
+            x.unique(),
+        )
 
     fast = compiled(function, fullgraph=True)
     for count in (3, 0, 5):
@@ -153,9 +167,16 @@ def test_cond(device, dynamic):
 def test_while_loop(device, rounds):
     def function(x, y, limit):
         start = torch.zeros((), dtype=torch.int64, device=x.device)
-        return torch.while_loop(lambda i, a, b: i < limit, lambda i, a, b: (i + 1, (b @ x).tanh(), a + 1), (start, x + 1, y))
+        return torch.while_loop(
+            lambda i, a, b: i < limit, lambda i, a, b: (i + 1, (b @ x).tanh(), a + 1), (start, x + 1, y)
+        )
 
-    check(function, torch.randn(4, 4, device=device), torch.randn(4, 4, device=device), torch.tensor(rounds, device=device))
+    check(
+        function,
+        torch.randn(4, 4, device=device),
+        torch.randn(4, 4, device=device),
+        torch.tensor(rounds, device=device),
+    )
 
 
 def test_nested_compile_region(device):
@@ -163,7 +184,12 @@ def test_nested_compile_region(device):
     def block(x, w):
         return (x @ w).tanh() + x
 
-    check(lambda x, w: block(block(x, w), w.cos()), torch.randn(4, 4, device=device), torch.randn(4, 4, device=device), calls=4)
+    check(
+        lambda x, w: block(block(x, w), w.cos()),
+        torch.randn(4, 4, device=device),
+        torch.randn(4, 4, device=device),
+        calls=4,
+    )
 
 
 def test_autocast(device):

@@ -6,7 +6,7 @@ from inductor_ext.codegen import cpp
 from inductor_ext.wrappers import build
 from inductor_ext.wrappers.cache import Cache
 
-AWKWARD = "it's \"a\" $(name) \\ naïve"
+AWKWARD = 'it\'s "a" $(name) \\ naïve'
 SOURCE = f"#include <ix/program.h>\nIX_EXPORT const char* text() {{ return {cpp.string(AWKWARD)}; }}"
 
 

@@ -25,7 +25,9 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 
 def test_printed_program():
     (plan,) = planner.plan(programs.layer(4), replay=True)
-    assert_expected_inline(text.describe(plan.program), """\
+    assert_expected_inline(
+        text.describe(plan.program),
+        """\
 program test(x, weight)
   rows = x.size(0)
   allocate arena0
@@ -43,11 +45,14 @@ program test(x, weight)
   }
   release x
   return y:float32[4, 8]{8, 1}
-""")
+""",
+    )
 
 
 def test_printed_wrapper():
-    assert_expected_inline(codegen.generate(programs.layer(ROWS), replay=False)[1], """\
+    assert_expected_inline(
+        codegen.generate(programs.layer(ROWS), replay=False)[1],
+        """\
 #include <ix/program.h>
 
 using namespace ix;
@@ -90,7 +95,8 @@ static void run(const Call& call) {
 }
 
 IX_EXPORT const Program ix_program = {kAbiVersion, "test", 0, 4, {inputs, 2}, {ops, 1}, {kernels, 2}, {strings, 0}, run};
-""")
+""",
+    )
 
 
 def test_plain_data_round_trip():
@@ -156,7 +162,10 @@ def test_any_schedule_gets_a_valid_plan(data, replay):
         sizes[name] = data.draw(st.sampled_from([1, 40, 100_000, 3_000_000, ROWS, ROWS * ROWS]))
         rows = expr.apply("min", sizes[source], sizes[name])
         opaque = p.Op("a::b", "", (programs.matrix(source, rows), programs.matrix(name, rows)))
-        steps += [p.Declare(name), data.draw(st.sampled_from([programs.relu(source, name, rows), programs.mm(source, name, rows), opaque]))]
+        steps += [
+            p.Declare(name),
+            data.draw(st.sampled_from([programs.relu(source, name, rows), programs.mm(source, name, rows), opaque])),
+        ]
     outputs = data.draw(st.lists(st.sampled_from(list(sizes)), max_size=3))
     plans = planner.plan(programs.program(steps, sizes, outputs), replay=replay)
     for plan in plans:
@@ -171,7 +180,11 @@ def test_printed_expressions_have_pythons_values(tmp_path):
     cases += [expr.apply(name, x) for name in ("floor", "ceil", "to_int", "round_even", "abs", "tanh")]
     cases += [expr.apply(name, a, b) for name in ("bit_and", "bit_or", "bit_xor")]
     cases += [expr.apply(name, a, 3) for name in ("ipow", "lshift", "rshift", "pow")]
-    cases += [expr.apply("select", expr.apply("lt", a, b), x, a), expr.apply("round_decimal", x, 1), expr.round_up(a, 256)]
+    cases += [
+        expr.apply("select", expr.apply("lt", a, b), x, a),
+        expr.apply("round_decimal", x, 1),
+        expr.round_up(a, 256),
+    ]
     cases += [math.inf, -math.inf, math.nan, -0.0, 0.1, -(2**63)]
     body = "".join(f"out[{n}] = {cpp.expression(case)};\n" for n, case in enumerate(cases))
     source = f"#include <ix/program.h>\nusing namespace ix;\nIX_EXPORT void f(Word v_a, Word v_b, double v_x, double* out) {{{body}}}"
@@ -180,7 +193,9 @@ def test_printed_expressions_have_pythons_values(tmp_path):
     out = (ctypes.c_double * len(cases))()
 
     @seeded
-    @given(st.tuples(st.integers(-1000, 1000), st.integers(-9, 9).filter(bool), st.integers(-99, 99).map(lambda n: n / 4)))
+    @given(
+        st.tuples(st.integers(-1000, 1000), st.integers(-9, 9).filter(bool), st.integers(-99, 99).map(lambda n: n / 4))
+    )
     def compare(values):
         function(*values, out)
         for case, actual in zip(cases, out, strict=True):

@@ -7,7 +7,7 @@ import torch
 
 from .helpers import assert_close, check, compiled, counting
 
-AWKWARD = "it's \"quoted\" \\ */ ??/ naïve\n"
+AWKWARD = 'it\'s "quoted" \\ */ ??/ naïve\n'
 
 
 @pytest.fixture
@@ -45,7 +45,11 @@ def define():
 )
 def test_arguments(define, kind, values):
     seen = []
-    op = define(f"note(Tensor x, {kind} value) -> Tensor", lambda x, value: (seen.append(repr(value)), x.clone())[1], lambda x, _: x.clone())
+    op = define(
+        f"note(Tensor x, {kind} value) -> Tensor",
+        lambda x, value: (seen.append(repr(value)), x.clone())[1],
+        lambda x, _: x.clone(),
+    )
 
     def function(x):
         for value in values:
@@ -67,7 +71,9 @@ def test_tensor_lists_and_several_results(define, device):
 
 
 def test_mutation_and_no_result(define, device):
-    op = define("bump(Tensor(a!) x, Tensor(b!)[] more) -> ()", lambda x, more: [each.add_(1) for each in (x, *more)] and None)
+    op = define(
+        "bump(Tensor(a!) x, Tensor(b!)[] more) -> ()", lambda x, more: [each.add_(1) for each in (x, *more)] and None
+    )
 
     def function(x):
         y, z = x * 2, x * 3
@@ -79,7 +85,9 @@ def test_mutation_and_no_result(define, device):
 
 
 def test_symbolic_arguments(define):
-    op = define("pad(Tensor x, SymInt n, Scalar fill) -> Tensor", lambda x, n, fill: torch.cat([x, x.new_full((n,), fill)]))
+    op = define(
+        "pad(Tensor x, SymInt n, Scalar fill) -> Tensor", lambda x, n, fill: torch.cat([x, x.new_full((n,), fill)])
+    )
     check(lambda x: op(x, x.shape[0] // 2, x.shape[0] + 1) + 1, torch.randn(7), dynamic=True)
 
 
@@ -90,7 +98,9 @@ def test_a_result_with_other_strides_is_accepted(define, device):
 
 def test_a_result_that_its_fake_misdescribes_is_an_error(define):
     op = define("liar(Tensor x) -> Tensor", lambda x: x.double(), torch.empty_like)
-    with pytest.raises(RuntimeError, match=r"a result of custom_test.liar.default should be Float\[3\].* but is Double\[3\]"):
+    with pytest.raises(
+        RuntimeError, match=r"a result of custom_test.liar.default should be Float\[3\].* but is Double\[3\]"
+    ):
         compiled(lambda x: op(x) + 1)(torch.ones(3))
 
 

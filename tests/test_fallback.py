@@ -67,7 +67,11 @@ def test_stock_shares_a_process_and_a_cache_folder():
         assert_close(x.grad, 3 * torch.eye(3))
         if backend == "inductor":
             before = (before[0], torch._inductor.config.get_config_copy(), before[2])
-        assert (dict(common.device_codegens), torch._inductor.config.get_config_copy(), torch.compiler.config.cache_key_tag) == before
+        assert (
+            dict(common.device_codegens),
+            torch._inductor.config.get_config_copy(),
+            torch.compiler.config.cache_key_tag,
+        ) == before
 
 
 def test_found_without_an_import_and_imported_without_the_compiler(tmp_path):

@@ -73,7 +73,12 @@ def test_dropped_models_leave_no_memory():
 
 
 def test_copies_between_host_and_device():
-    check(lambda x, y: ((x + 1).cpu() * y, (y.cuda() + x).to("cpu", non_blocking=False)), torch.randn(8, device="cuda"), torch.randn(8), calls=4)
+    check(
+        lambda x, y: ((x + 1).cpu() * y, (y.cuda() + x).to("cpu", non_blocking=False)),
+        torch.randn(8, device="cuda"),
+        torch.randn(8),
+        calls=4,
+    )
 
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
@@ -106,7 +111,9 @@ def test_tma_descriptors_follow_their_tensors(on_host):
         for _ in range(3):
             y = torch.empty_like(x)
             if on_host:
-                kernels.double_tiles[(2,)](TensorDescriptor.from_tensor(x, [32, 64]), TensorDescriptor.from_tensor(y, [32, 64]))
+                kernels.double_tiles[(2,)](
+                    TensorDescriptor.from_tensor(x, [32, 64]), TensorDescriptor.from_tensor(y, [32, 64])
+                )
             else:
                 kernels.double_tiles_on_device[(2,)](x, y)
             x = y

@@ -27,7 +27,9 @@ def verify(function, *args, uses, tolerance=None, options=None):
     options = {"strict": True, **(options or {})}
     report = inductor_ext.explain(lambda *args: results.append(function(*args)), options=options)(*args)
     assert {f"builtin_{name}" for name in uses.split()} <= report.winners().keys(), report
-    wide = tree_map_only(torch.Tensor, lambda each: each.cpu().double() if each.is_floating_point() else each.cpu(), args)
+    wide = tree_map_only(
+        torch.Tensor, lambda each: each.cpu().double() if each.is_floating_point() else each.cpu(), args
+    )
     for actual, expected in zip(tree_leaves(results[0]), tree_leaves(function(*wide)), strict=True):
         bound = tolerance or TOLERANCE[actual.dtype]
         scale = expected.nan_to_num(0, 0, 0).square().mean().sqrt().item()
@@ -50,7 +52,10 @@ def test_matmul_with_an_epilogue(make, dtype, m, k, n):
 @pytest.mark.parametrize("m", [1, 9])
 def test_matmul_strides(make, m):
     def function(x, w, b):
-        wide = torch.addmm(b, x[:, 3:83:2], w[:40]), torch.addmm(b[0, :1], x.t().contiguous().t()[:, :20], w[:, :20].t()[:, :20])
+        wide = (
+            torch.addmm(b, x[:, 3:83:2], w[:40]),
+            torch.addmm(b[0, :1], x.t().contiguous().t()[:, :20], w[:, :20].t()[:, :20]),
+        )
         return *wide, x[:1].expand(m, -1)[:, :50] @ w[1:51], x[:, :24] @ w[5:].t(), x[:, :1] @ w[:1]
 
     verify(function, make(m, 90), make(60, 24), make(m, 24), uses="matmul")
@@ -75,7 +80,9 @@ def test_siblings_are_one_launch(make, m, widths):
     def function(x, weights, biases):
         return sum(F.linear(x, w, b).sin().sum(-1) for w, b in zip(weights, biases, strict=True))
 
-    report = verify(function, make(1, m, 48) / 7, [make(n, 48) for n in widths], [make(n) for n in widths], uses="sibling_matmuls")
+    report = verify(
+        function, make(1, m, 48) / 7, [make(n, 48) for n in widths], [make(n) for n in widths], uses="sibling_matmuls"
+    )
     assert report.winners()["builtin_sibling_matmuls"] == math.ceil(len(widths) / 3)
 
 
@@ -94,7 +101,12 @@ def test_gate(make, m, activation):
 
 
 NORMS = {
-    "by_hand": lambda x, g, b: g * (x.to(torch.promote_types(x.dtype, torch.float)) * torch.rsqrt(x.float().pow(2).mean(-1, True) + 1e-5)).to(x.dtype),
+    "by_hand": lambda x, g, b: (
+        g
+        * (x.to(torch.promote_types(x.dtype, torch.float)) * torch.rsqrt(x.float().pow(2).mean(-1, True) + 1e-5)).to(
+            x.dtype
+        )
+    ),
     "rms": lambda x, g, b: F.rms_norm(x, g.shape, None, 1e-5),
     "layer": lambda x, g, b: F.layer_norm(x, g.shape, g, b),
 }
@@ -140,7 +152,10 @@ def test_convolution(make, dtype, channels, kernel, settings):
     def function(x, w, b, mean, variance):
         return F.batch_norm(F.conv2d(x, w, b, **settings), mean, variance, b, mean).relu()
 
-    x, w = (make(*shape, dtype=dtype).contiguous(memory_format=torch.channels_last) for shape in ((2, channels, 9, 11), (20, channels, *kernel)))
+    x, w = (
+        make(*shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        for shape in ((2, channels, 9, 11), (20, channels, *kernel))
+    )
     vectors = make(20, dtype=dtype), make(20, dtype=dtype), make(20, dtype=dtype).abs() + 1
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert launches(verify(function, x, w, *vectors, uses="convolution")) <= 2
@@ -155,20 +170,39 @@ def test_convolution_follows_the_tf32_switch(make):
         assert 1e-5 < error < 4e-4 if allowed else error < 1e-6
 
 
-@pytest.mark.parametrize(("kernel", "settings"), [(3, {"padding": 1}), (5, {"padding": 3, "stride": 2, "dilation": 2}), (2, {})])
+@pytest.mark.parametrize(
+    ("kernel", "settings"), [(3, {"padding": 1}), (5, {"padding": 3, "stride": 2, "dilation": 2}), (2, {})]
+)
 def test_depthwise(make, kernel, settings):
-    verify(lambda x, w, b: F.silu(F.conv2d(x, w, b, groups=6, **settings)), make(2, 6, 9, 8), make(6, 1, kernel, kernel), make(6), uses="depthwise")
+    verify(
+        lambda x, w, b: F.silu(F.conv2d(x, w, b, groups=6, **settings)),
+        make(2, 6, 9, 8),
+        make(6, 1, kernel, kernel),
+        make(6),
+        uses="depthwise",
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["none", "causal", "boolean", "added"])
 def test_attention(make, dtype, kind):
-    q, k, v = make(2, 19, 4, 24, dtype=dtype).transpose(1, 2), make(2, 2, 150, 24, dtype=dtype), make(2, 2, 150, 8, dtype=dtype)
+    q, k, v = (
+        make(2, 19, 4, 24, dtype=dtype).transpose(1, 2),
+        make(2, 2, 150, 24, dtype=dtype),
+        make(2, 2, 150, 8, dtype=dtype),
+    )
     mask = {"boolean": make(2, 1, 19, 150) > 0, "added": make(19, 150, dtype=dtype)}.get(kind)
     if mask is not None:
         mask[..., 3, :] = False if kind == "boolean" else -math.inf
         mask[..., 5, :130] = False if kind == "boolean" else -math.inf
-    verify(lambda *args: F.scaled_dot_product_attention(*args, is_causal=kind == "causal", enable_gqa=True), q, k, v, mask, uses="attention")
+    verify(
+        lambda *args: F.scaled_dot_product_attention(*args, is_causal=kind == "causal", enable_gqa=True),
+        q,
+        k,
+        v,
+        mask,
+        uses="attention",
+    )
 
 
 @pytest.mark.parametrize("skip_bytes", [0, 1 << 30])
@@ -200,7 +234,12 @@ def test_attention_over_a_growing_cache(make):
 
 @pytest.mark.parametrize(
     ("rule", "recognised"),
-    [(lambda i, j: j <= i, True), (lambda i, j: i + j >= 0, True), (lambda i, j: j <= i + 1, False), (lambda i, j: j >= i, False)],
+    [
+        (lambda i, j: j <= i, True),
+        (lambda i, j: i + j >= 0, True),
+        (lambda i, j: j <= i + 1, False),
+        (lambda i, j: j >= i, False),
+    ],
 )
 @pytest.mark.parametrize("added", [False, True])
 def test_constant_masks_are_recognised(make, rule, recognised, added):
@@ -219,7 +258,9 @@ def test_odd_vocabulary_is_padded_forward_and_backward(make, monkeypatch):
     assert inductor_ext.explain(lambda: F.linear(x, w), options=options)().winners()["builtin_aligned_matmul"] == 3
     results = compiled(F.linear, options=options)(x, w), F.linear(x, w)
     gradient = torch.randn_like(results[0])
-    torch.testing.assert_close(*((each, *torch.autograd.grad(each, (x, w), gradient)) for each in results), atol=0.25, rtol=2e-2)
+    torch.testing.assert_close(
+        *((each, *torch.autograd.grad(each, (x, w), gradient)) for each in results), atol=0.25, rtol=2e-2
+    )
 
 
 def test_built_ins_are_ordered_and_switched_like_any_override(make):
@@ -229,7 +270,12 @@ def test_built_ins_are_ordered_and_switched_like_any_override(make):
         return set(inductor_ext.explain(lambda: x @ x.t(), options=options)().winners())
 
     assert winners() == {"builtin_matmul"}
-    assert winners(override_order="inductor") == winners(disabled_overrides="builtin") == winners(disabled_overrides="triton") == {"inductor"}
+    assert (
+        winners(override_order="inductor")
+        == winners(disabled_overrides="builtin")
+        == winners(disabled_overrides="triton")
+        == {"inductor"}
+    )
     inductor_ext.override("mm", name="mine")(lambda a, b: a @ b)
     assert (winners(), winners(override_order="builtin")) == ({"mine"}, {"builtin_matmul"})
     inductor_ext.set_aot_enabled(False)

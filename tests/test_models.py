@@ -12,7 +12,12 @@ from .helpers import assert_close, compiled, counting
 
 @pytest.mark.parametrize(
     "name",
-    ["bert_b1", "llama_decode", "gpt2_train", *(pytest.param(each, marks=pytest.mark.slow) for each in ("vit_b1", "resnet50_b1", "llama_prefill"))],
+    [
+        "bert_b1",
+        "llama_decode",
+        "gpt2_train",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("vit_b1", "resnet50_b1", "llama_prefill")),
+    ],
 )
 def test_workload(name):
     case = WORKLOADS[name](Setting("cpu"))
@@ -21,7 +26,12 @@ def test_workload(name):
         results = compiled(case.model)(x), twin(x)
     assert_close(*results)
     if case.trains:
-        assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss, model in zip(results, (case.model, twin), strict=True)))
+        assert_close(
+            *(
+                torch.autograd.grad(loss, list(model.parameters()))
+                for loss, model in zip(results, (case.model, twin), strict=True)
+            )
+        )
 
 
 @pytest.mark.slow

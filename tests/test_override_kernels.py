@@ -70,7 +70,9 @@ def test_native_kernel_called_directly():
 
 def test_native_faults_name_the_override():
     override("sin", name="short")(native_kernel(SOURCE, "short_result"))
-    with pytest.raises(RuntimeError, match=r"override 'short' \(.*test_override_kernels.py.*returns Float\[1\] on cpu, not Float\[3\]"):
+    with pytest.raises(
+        RuntimeError, match=r"override 'short' \(.*test_override_kernels.py.*returns Float\[1\] on cpu, not Float\[3\]"
+    ):
         compiled(lambda x: x.sin())(torch.ones(3))
     override("sin", name="broken")(native_kernel("void f() { nonsense; }", "f"))
     with pytest.raises(Exception, match=r"(?s)override 'broken'.*<f>:1:.*nonsense"):
@@ -112,7 +114,9 @@ def test_native_example_compiles_for_hip():
 
 
 def test_order_example(tmp_path):
-    done = run_script(tmp_path, (EXAMPLES / "order_from_environment.py").read_text(), env={"INDUCTOR_EXT_OVERRIDE_ORDER": "by_tanh"})
+    done = run_script(
+        tmp_path, (EXAMPLES / "order_from_environment.py").read_text(), env={"INDUCTOR_EXT_OVERRIDE_ORDER": "by_tanh"}
+    )
     assert done.stdout.endswith("winner: by_tanh\n")
 
 
@@ -121,7 +125,9 @@ def test_triton_and_native_overrides_replay_as_one_graph():
     from examples import triton_rms_norm
 
     triton_rms_norm.register()
-    override(native_example.softsign, name="native_softsign")(native_kernel(native_example.SOURCE, "softsign", language="cuda"))
+    override(native_example.softsign, name="native_softsign")(
+        native_kernel(native_example.SOURCE, "softsign", language="cuda")
+    )
 
     def model(x, w):
         return native_example.softsign(triton_rms_norm.rms_norm(x @ w, w[0], 1e-5) @ w)

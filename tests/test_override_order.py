@@ -248,14 +248,20 @@ def test_entry_points_and_logs(tmp_path):
     (tmp_path / "offer-1.dist-info").mkdir()
     (tmp_path / "offer-1.dist-info/METADATA").write_text("Name: offer\nVersion: 1\n")
     (tmp_path / "offer-1.dist-info/entry_points.txt").write_text("[inductor_ext.overrides]\noffer = offer\n")
-    (tmp_path / "offer.py").write_text("import inductor_ext\ninductor_ext.override('mm', name='offered')(lambda a, b: b @ a)\n")
+    (tmp_path / "offer.py").write_text(
+        "import inductor_ext\ninductor_ext.override('mm', name='offered')(lambda a, b: b @ a)\n"
+    )
     script = """
         import sys, torch, inductor_ext
         assert "offer" not in sys.modules
         a, b = torch.randn(2, 2, 2)
         assert torch.allclose(torch.compile(lambda a, b: a @ b, backend="inductor_ext")(a, b), b @ a)
     """
-    environment = {"TORCH_LOGS": "inductor_ext", "TORCH_TRACE": str(tmp_path / "trace"), "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
+    environment = {
+        "TORCH_LOGS": "inductor_ext",
+        "TORCH_TRACE": str(tmp_path / "trace"),
+        "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
+    }
     assert "offered" in run_script(tmp_path, script, env=environment).stderr
     assert "inductor_ext_overrides" in next((tmp_path / "trace").iterdir()).read_text()
 
@@ -268,8 +274,8 @@ def test_torch_native(tmp_path):
         from torch._native import registry
 
         for name, factor in (("first", 2), ("second", 3)):
-            impl = lambda x, factor=factor: x * factor
-            registry.register_op_override(name, "aten", "sin", "CPU", lambda x: x.dim() == 1, impl, allow_multiple_override=True)
+            cond, impl = lambda x: x.dim() == 1, lambda x, factor=factor: x * factor
+            registry.register_op_override(name, "aten", "sin", "CPU", cond, impl, allow_multiple_override=True)
         registry._register_all_overrides()
         fast, x = torch.compile(lambda x: x.sin(), backend="inductor_ext", options={"strict": True}), torch.ones(2)
         assert fast(x)[0] == 2

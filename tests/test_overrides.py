@@ -29,7 +29,10 @@ def marked(op, name="mine", mark=MARK, **kwargs):
         (F.linear, F.linear),
         (aten.rms_norm.default, lambda x, w: F.rms_norm(x, (4,), w[0])),
         (aten.layer_norm.default, lambda x, w: F.layer_norm(x, (4,), w[0])),
-        (aten.scaled_dot_product_attention.default, lambda x, w: F.scaled_dot_product_attention(x[None, None], w[None, None], w[None, None])),
+        (
+            aten.scaled_dot_product_attention.default,
+            lambda x, w: F.scaled_dot_product_attention(x[None, None], w[None, None], w[None, None]),
+        ),
         (aten.addmm.default, lambda x, w: F.linear(x, w, w[0])),
     ],
     ids=["plain", "decomposed", "linear", "rms_norm", "layer_norm", "attention", "inside_a_composite"],
@@ -117,9 +120,13 @@ def test_condition_on_a_dynamic_size_is_a_guard():
 
 def test_devices_and_defaults():
     marked(aten.gelu.default, name="elsewhere", device=" CUDA", mark=1)
-    override(aten.gelu.default, name="here", device="cpu", cond=lambda x, **kwargs: kwargs == {"approximate": "none"})(lambda x: x * 0)
+    override(aten.gelu.default, name="here", device="cpu", cond=lambda x, **kwargs: kwargs == {"approximate": "none"})(
+        lambda x: x * 0
+    )
     x = torch.randn(3)
-    assert_close(compiled(lambda x: (F.gelu(x), F.gelu(x, approximate="tanh")))(x), (x * 0, F.gelu(x, approximate="tanh")))
+    assert_close(
+        compiled(lambda x: (F.gelu(x), F.gelu(x, approximate="tanh")))(x), (x * 0, F.gelu(x, approximate="tanh"))
+    )
 
 
 def test_eager_and_stock_are_unaffected():
@@ -149,9 +156,14 @@ def spelled_otherwise(x, weight, dim=1, power=2):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_pattern(dtype):
     seen = []
-    override(rms_norm, name="mine")(lambda x, weight, eps: (seen.append((x.dtype, eps)), rms_norm(x, weight, eps) * 2)[1])
+    override(rms_norm, name="mine")(
+        lambda x, weight, eps: (seen.append((x.dtype, eps)), rms_norm(x, weight, eps) * 2)[1]
+    )
     args = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((4, 4), (4,))]
-    actual, expected = compiled(spelled_otherwise, options={"force_disable_caches": True})(*args), spelled_otherwise(*args)
+    actual, expected = (
+        compiled(spelled_otherwise, options={"force_disable_caches": True})(*args),
+        spelled_otherwise(*args),
+    )
     assert set(seen) == {(dtype, 1e-5)}
     assert_close(actual, expected * 2, rtol=3e-2, atol=3e-2)
     assert_close(*(torch.autograd.grad(each.sum(), args) for each in (actual, expected)), rtol=3e-2, atol=3e-2)
@@ -248,7 +260,10 @@ def test_random_op_needs_its_own_backward():
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_verify_overrides(trains):
-    fast, x = compiled(lambda x: x.sigmoid() * 2, options={"verify_overrides": True}), torch.randn(64, requires_grad=trains)
+    fast, x = (
+        compiled(lambda x: x.sigmoid() * 2, options={"verify_overrides": True}),
+        torch.randn(64, requires_grad=trains),
+    )
     override("sigmoid", name="mine")(lambda x: 0.5 * torch.tanh(x / 2) + 0.5)
     assert_close(fast(x), x.sigmoid() * 2)
     override("sigmoid", name="mine")(lambda x: 0.5 * torch.tanh(x / 2.1) + 0.5)

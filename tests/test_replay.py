@@ -205,7 +205,9 @@ def test_dropout_draws_anew_and_follows_the_seed(accelerator):
     assert not torch.equal(replayed[3], replayed[4])
 
 
-@pytest.mark.parametrize("after", [lambda y: y, lambda y: y + 1, lambda y: (y, y[0].mT), torch.linalg.det, torch.nonzero])
+@pytest.mark.parametrize(
+    "after", [lambda y: y, lambda y: y + 1, lambda y: (y, y[0].mT), torch.linalg.det, torch.nonzero]
+)
 def test_library_results_that_outlive_the_recording(accelerator, after):
     layers = torch.nn.Sequential(*(torch.nn.Conv2d(1, 1, 3, padding=1, bias=False) for _ in range(4)))
     layers.to(accelerator).double().requires_grad_(False)

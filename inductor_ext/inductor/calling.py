@@ -36,7 +36,9 @@ def outputs_that_view(graph: GraphModule, inputs: Collection[int]) -> set[str]:
 
     def storage(node: Any) -> int | None:
         value = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
-        return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and torch._C._has_storage(value) else None
+        return (
+            value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and torch._C._has_storage(value) else None
+        )
 
     storages = {storage(node) for index, node in enumerate(_placeholders(graph)) if index in inputs} - {None}
     return {node.name for node in graph.graph.output_node().args[0] if storage(node) in storages}
@@ -46,7 +48,12 @@ def versioned_inputs(dynamo_inputs: int, graph_inputs: int) -> tuple[int, ...] |
     """None unless all that AOTAutograd would do around this inference graph is bump these inputs' versions."""
     context = torch._guards.TracingContext.try_get()
     meta = context and context.fw_metadata
-    if not meta or dynamo_inputs != graph_inputs or context.params_flat or torch._inductor.config.wrap_inductor_compiled_regions:
+    if (
+        not meta
+        or dynamo_inputs != graph_inputs
+        or context.params_flat
+        or torch._inductor.config.wrap_inductor_compiled_regions
+    ):
         return None
     plain = (
         all(isinstance(each, PlainTensorMeta) for each in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta))
@@ -70,7 +77,9 @@ def mutated_inputs(graph: GraphModule) -> tuple[int, ...]:
     """Dynamo ran the graph on its fake inputs, so their versions tell."""
     values = (node.meta.get("example_value") for node in _placeholders(graph))
     return tuple(
-        index for index, value in enumerate(values) if isinstance(value, torch.Tensor) and not value.is_inference() and value._version
+        index
+        for index, value in enumerate(values)
+        if isinstance(value, torch.Tensor) and not value.is_inference() and value._version
     )
 
 
@@ -78,7 +87,10 @@ def aliasing_check(mutated: tuple[int, ...], examples: Sequence[Any]) -> Callabl
     """Kernels assume that a mutated input shares no memory with another, and no guard of Dynamo's checks that."""
     if not mutated or any(map(torch._subclasses.fake_tensor.is_fake, examples)):
         return None
-    storages = [each.untyped_storage()._cdata if isinstance(each, torch.Tensor) and torch._C._has_storage(each) else None for each in examples]
+    storages = [
+        each.untyped_storage()._cdata if isinstance(each, torch.Tensor) and torch._C._has_storage(each) else None
+        for each in examples
+    ]
     if any(storages[index] and storages.count(storages[index]) > 1 for index in mutated):
         return None  # compiled for this aliasing, which AOTAutograd does guard
 
@@ -98,7 +110,11 @@ def run_eagerly(graph: GraphModule, args: Sequence[Any], state: State) -> Any:
     if not meanings:
         return graph(*args)
     bare = dataclasses.replace(state, overrides=meanings, options=Options())
-    with compile_lock, Interceptor(Selector(bare), eager=True).installed(), torch._dispatch.python.enable_python_dispatcher():
+    with (
+        compile_lock,
+        Interceptor(Selector(bare), eager=True).installed(),
+        torch._dispatch.python.enable_python_dispatcher(),
+    ):
         return graph(*args)
 
 

@@ -21,7 +21,21 @@ from ..overrides.selection import Selector, State
 from ..report import Report
 from ..wrappers import build
 from ..wrappers.cache import digest
-from . import artifact, builtin, calling, fastest, foreign, host, lowering, patterns, repairs, settings, summary, variants, wrapper
+from . import (
+    artifact,
+    builtin,
+    calling,
+    fastest,
+    foreign,
+    host,
+    lowering,
+    patterns,
+    repairs,
+    settings,
+    summary,
+    variants,
+    wrapper,
+)
 from .interception import Interceptor
 from .schedule import Schedule
 
@@ -30,7 +44,9 @@ log = logging.getLogger(__name__)
 Function = Callable[..., Any]
 
 
-def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]) -> Function:
+def compile_graph(
+    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]
+) -> Function:
     registry.load_entry_points()
 
     def options_given(scope: switches.Scope) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,7 +60,12 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], mode: str |
         report = state.scope.report
         timings: fastest.Timings = {}
         if fastest.is_asked_for(state):
-            timings = fastest.measure(graph, real, state, lambda trial: _compile(variants.copy_graph(graph), examples, devices, trial, patches, Report()))
+            timings = fastest.measure(
+                graph,
+                real,
+                state,
+                lambda trial: _compile(variants.copy_graph(graph), examples, devices, trial, patches, Report()),
+            )
         if report:
             report.timings.update(timings)
         return _compile(graph, examples, devices, Selector(state, fastest.winners(timings)), patches, report)
@@ -85,7 +106,12 @@ class _Compiler:
         builtin.fuse(graph, self.selector)
         finish = functools.partial(self._finish, kind, stable, versioned)
         handling = wrapper.Handling(finish, self.options.strict, self.selector.is_on(builtin.DEPENDENT_LAUNCH))
-        with _cache_tag(self.tag), wrapper.installed(handling), repairs.applied(), builtin.scheduled(graph, self.selector):
+        with (
+            _cache_tag(self.tag),
+            wrapper.installed(handling),
+            repairs.applied(),
+            builtin.scheduled(graph, self.selector),
+        ):
             try:
                 return compile_fx.compile_fx_inner(graph, example_inputs, **kwargs)
             except InductorError as error:
@@ -140,7 +166,14 @@ def _start_overrides(selector: Selector) -> None:
             foreign.callables[selector.fingerprint(entry).digest] = entry.function
 
 
-def _compile(graph: GraphModule, examples: Sequence[Any], devices: set[str], selector: Selector, patches: Mapping[str, Any], report: Report | None) -> Function:
+def _compile(
+    graph: GraphModule,
+    examples: Sequence[Any],
+    devices: set[str],
+    selector: Selector,
+    patches: Mapping[str, Any],
+    report: Report | None,
+) -> Function:
     obstacle = _obstacle(devices)
     if obstacle is None:
         host.prepare(gpu="cuda" in devices)
@@ -152,11 +185,19 @@ def _compile(graph: GraphModule, examples: Sequence[Any], devices: set[str], sel
             report.fallbacks.append(obstacle.fallback)
     _start_overrides(selector)
     # Neither of torch's caches notices an edit to a custom op's schema, fake function or gradient.
-    ops = Fingerprint(*dict.fromkeys(node.target for node in _nodes(graph) if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)))
+    ops = Fingerprint(
+        *dict.fromkeys(
+            node.target
+            for node in _nodes(graph)
+            if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        )
+    )
     tag = f":inductor_ext:{digest(calling.own_digest(), selector.digest, ops.digest, str(obstacle))}"
     builtin.simplify(graph, selector)
     patterns.rewrite(graph, selector)
-    interceptor = Interceptor(selector, patches.get("joint_custom_pre_pass", torch._inductor.config.joint_custom_pre_pass))
+    interceptor = Interceptor(
+        selector, patches.get("joint_custom_pre_pass", torch._inductor.config.joint_custom_pre_pass)
+    )
     patches = {**patches, "joint_custom_pre_pass": interceptor}
     compiler = compile_fx.compile_fx_inner if obstacle else _Compiler(selector, len(examples), tag, report)
     with contextlib.ExitStack() as stack:

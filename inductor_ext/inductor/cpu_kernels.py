@@ -30,7 +30,9 @@ class _Libraries(CppCodeCache):
 
 def _units(sources: Sequence[str]) -> list[list[int]]:
     """A kernel that brings headers or helpers of its own, as templates do, gets a unit to itself."""
-    plain = [n for n, source in enumerate(sources) if source.strip().removeprefix(_PREFIX).strip().startswith('extern "C"')]
+    plain = [
+        n for n, source in enumerate(sources) if source.strip().removeprefix(_PREFIX).strip().startswith('extern "C"')
+    ]
     count = min(len(os.sched_getaffinity(0)), -(-len(plain) // _KERNELS_PER_UNIT))
     return [plain[first::count] for first in range(count)] + [[n] for n in range(len(sources)) if n not in plain]
 

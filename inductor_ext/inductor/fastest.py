@@ -50,7 +50,9 @@ def _seconds(functions: Mapping[str, Function], args: Sequence[Any], mutated: Se
     def once(function: Function) -> float:
         inputs = [_copied(arg, index in mutated) for index, arg in enumerate(args)]
         leaves = [each for each in tensors_in(inputs) if each.requires_grad]
-        inputs = [each.clone() if index in mutated and each.requires_grad else each for index, each in enumerate(inputs)]
+        inputs = [
+            each.clone() if index in mutated and each.requires_grad else each for index, each in enumerate(inputs)
+        ]
         for device in devices:
             torch.cuda.synchronize(device)
         start = time.perf_counter()
@@ -82,13 +84,23 @@ def _communicates(graph: GraphModule) -> bool:
 
 def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callable[[Selector], Function]) -> Timings:
     """Settles one op after another, keeping the earlier winners. `trial` compiles the graph for a selector."""
-    if _communicates(graph) or any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors_in(list(args))):
-        log.warning("'fastest' does not time a graph with collectives or tensor subclasses, so the default order applies")
+    if _communicates(graph) or any(
+        type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors_in(list(args))
+    ):
+        log.warning(
+            "'fastest' does not time a graph with collectives or tensor subclasses, so the default order applies"
+        )
         return {}
     survey = Selector(state)
-    layouts = [(arg.dtype, arg.shape, arg.stride(), arg.requires_grad) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    machine = [torch.cuda.get_device_name(each.device) for each in tensors_in(list(args)) if each.is_cuda][:1] or torch.get_num_threads()
-    name = f"fastest-{digest(calling.own_digest(), torch.__version__, graph.code, survey.digest, repr((layouts, machine)))}.json"
+    layouts = [
+        (arg.dtype, arg.shape, arg.stride(), arg.requires_grad) if isinstance(arg, torch.Tensor) else arg
+        for arg in args
+    ]
+    machine = [torch.cuda.get_device_name(each.device) for each in tensors_in(list(args)) if each.is_cuda][
+        :1
+    ] or torch.get_num_threads()
+    key = digest(calling.own_digest(), torch.__version__, graph.code, survey.digest, repr((layouts, machine)))
+    name = f"fastest-{key}.json"
     with contextlib.suppress(OSError, ValueError):
         return json.loads((workers.cache().root / name).read_text())
     mutated = calling.mutated_inputs(graph)
@@ -96,7 +108,9 @@ def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callab
     timed_ops = {op_name(op) for op in survey.by_target if FASTEST in survey.order_for(op)}
     contenders: dict[str, dict[str, None]] = {}
     for decision in survey.decisions:
-        if decision.op in timed_ops and not any(each.unconditional and each.name == decision.winner for each in state.overrides):
+        if decision.op in timed_ops and not any(
+            each.unconditional and each.name == decision.winner for each in state.overrides
+        ):
             names = [decision.winner, *(each.name for each in decision.losers if each.reason is Loss.ORDER)]
             contenders.setdefault(decision.op, {}).update(dict.fromkeys(names))
     timings: Timings = {}

@@ -55,12 +55,20 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 def _layouts(results: Sequence[int], shapes: Sequence[Any]) -> Iterator[tuple[Any, Any, torch.dtype, torch.device]]:
     rest = list(shapes)
     for dtype, device, rank in zip(results[::3], results[1::3], results[2::3], strict=True):
-        yield rest[:rank], rest[rank : 2 * rank], _DTYPE_OF[dtype], torch.device("cpu" if device < 0 else f"cuda:{device}")
+        yield (
+            rest[:rank],
+            rest[rank : 2 * rank],
+            _DTYPE_OF[dtype],
+            torch.device("cpu" if device < 0 else f"cuda:{device}"),
+        )
         del rest[: 2 * rank]
 
 
 def _fake(*packed: Any) -> list[torch.Tensor]:
-    return [torch.empty_strided(sizes, strides, dtype=dtype, device=device) for sizes, strides, dtype, device in _layouts(*packed[-2:])]
+    return [
+        torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+        for sizes, strides, dtype, device in _layouts(*packed[-2:])
+    ]
 
 
 def _call(op: Any, key: str, args: Sequence[Any], where: Site) -> Any:

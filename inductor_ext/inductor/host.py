@@ -29,7 +29,9 @@ def _build_adapter(cache: Cache) -> Path:
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl"]
     flags = ["-std=c++20", "-O1", "-DNDEBUG", "-w", *headers, *libraries]
     versions = (torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"))
-    return build.shared_library(cache, "adapter", _ADAPTER / "module.cpp", flags, build.sources_digest(_ADAPTER), *versions)
+    return build.shared_library(
+        cache, "adapter", _ADAPTER / "module.cpp", flags, build.sources_digest(_ADAPTER), *versions
+    )
 
 
 def _build_runtime(cache: Cache) -> Path:

@@ -29,7 +29,17 @@ from .schedule import source_line
 _KEYS = [getattr(DispatchKey, f"Autograd{device}") for device in ("CPU", "CUDA", "XPU", "MPS", "HPU")]
 _SETTLED = "inductor_ext_settled"  # in a node's meta: the ops that are not to be looked at again there
 _EVERYTHING = "*"
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "custom", "original_aten")
+_INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "source_fn_stack",
+    "partitioner_tag",
+    "recompute",
+    "ac_graph_id",
+    "seq_nr",
+    "custom",
+    "original_aten",
+)
 
 active: contextvars.ContextVar["Interceptor"] = contextvars.ContextVar("interceptor")
 
@@ -44,7 +54,9 @@ class Interceptor(CustomGraphPass):
 
     def uuid(self) -> Any:
         """The selector is in the cache's tag."""
-        return self.before.uuid() if isinstance(self.before, CustomGraphPass) else None if self.before else "inductor_ext"
+        return (
+            self.before.uuid() if isinstance(self.before, CustomGraphPass) else None if self.before else "inductor_ext"
+        )
 
     def __deepcopy__(self, memo: Any) -> "Interceptor":
         return self
@@ -58,8 +70,14 @@ class Interceptor(CustomGraphPass):
             for op in self.selector.targets(lambda entry: not entry.late):
                 if not is_pattern(op):
                     stack.callback(_restore, op, dict(op.py_kernels))
-                    usual = {key: op.py_kernels.get(final := torch._ops.resolve_key(op, key), final) for key in _KEYS if _has_kernel(op, key)}
-                    op.py_kernels.update({key: functools.partial(self._hook, op, kernel) for key, kernel in usual.items()})
+                    usual = {
+                        key: op.py_kernels.get(final := torch._ops.resolve_key(op, key), final)
+                        for key in _KEYS
+                        if _has_kernel(op, key)
+                    }
+                    op.py_kernels.update(
+                        {key: functools.partial(self._hook, op, kernel) for key, kernel in usual.items()}
+                    )
                     op._dispatch_cache.clear()
             yield
 
@@ -67,14 +85,19 @@ class Interceptor(CustomGraphPass):
         def original(*args: Any, **kwargs: Any) -> Any:
             return op._op_dk(usual, *args, **kwargs) if isinstance(usual, DispatchKey) else usual(*args, **kwargs)
 
-        if active.get(None) is not self or op in self.busy or _EVERYTHING in self.busy or not self._is_ours(args, kwargs):
+        if (
+            active.get(None) is not self
+            or op in self.busy
+            or _EVERYTHING in self.busy
+            or not self._is_ours(args, kwargs)
+        ):
             return original(*args, **kwargs)
         fakes = substitution.unwrapped((args, kwargs))
         source = source_line(torch.fx.traceback.get_current_meta().get("stack_trace"))
         with self._settling(_EVERYTHING), substitution.untraced(fakes):
             needs = (each.requires_grad for each in tensors_in((args, kwargs)))
             fakes = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().requires_grad_(next(needs)), fakes)
-            winner, decision = self.selector.choose(op, *fakes, source)
+            winner, decision = self.selector.choose(op, fakes[0], fakes[1], source)
         if winner.late:
             return original(*args, **kwargs)
         if get_proxy_mode():  # AOTAutograd runs the function once more, to learn about its outputs
@@ -117,7 +140,11 @@ class Interceptor(CustomGraphPass):
         self.tracing = False
         graph.eliminate_dead_code()
         for node in list(graph.nodes):
-            if node.op == "call_function" and node.target in self.selector.by_target and not node.target._schema.is_mutable:
+            if (
+                node.op == "call_function"
+                and node.target in self.selector.by_target
+                and not node.target._schema.is_mutable
+            ):
                 self._visit(node)
         if self.before:
             self.before(graph)
@@ -128,7 +155,9 @@ class Interceptor(CustomGraphPass):
         if str(node.target) in settled or _EVERYTHING in settled or not node.users:
             return
         with substitution.untraced((args, kwargs)):
-            winner, decision = self.selector.choose(node.target, args, kwargs, source_line(node.meta.get("stack_trace")))
+            winner, decision = self.selector.choose(
+                node.target, args, kwargs, source_line(node.meta.get("stack_trace"))
+            )
         self.selector.note(decision)
         if winner is not OWN_LOWERING:
             replace(node, lambda *args, **kwargs: self.substitute(winner, node.target, args, kwargs))
@@ -154,7 +183,9 @@ def replace(node: Node, function: Callable[..., Any]) -> None:
     graph, inputs = node.graph, node.all_input_nodes
 
     def flat(*values: Any) -> Any:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__
+        )
         return function(*args, **kwargs)
 
     values = [each.meta["val"] for each in inputs]

@@ -62,12 +62,14 @@ def lower(schedule: Schedule, name: str, stable: Collection[int]) -> tuple[p.Pro
         kernel = wait()
         builder.kernels[kernel.name], copy_kernels[device] = kernel, kernel.name
     inputs += [view.storage for view in builder.constants.values()]
-    program = p.Program(name, tuple(inputs), builder.storages, builder.kernels, steps, tuple(outputs), builder.hints, copy_kernels)
+    program = p.Program(
+        name, tuple(inputs), builder.storages, builder.kernels, steps, tuple(outputs), builder.hints, copy_kernels
+    )
     return program, list(builder.constants)
 
 
 def _without_idle_expects(steps: tuple[p.Step, ...], outputs: tuple[Any, ...]) -> tuple[p.Step, ...]:
-    """Fake tensors misdescribe some results that are only handed on, such as attention's seed, so those go unchecked."""
+    """Fake tensors misdescribe some results that are only handed on, such as attention's seed. They go unchecked."""
     others = [step for step in p.walk(steps) if not isinstance(step, p.Expect) and not p.bodies(step)]
     views = p.views_in((*others, outputs))
     needed = {view.storage for view in views if not view.whole}
@@ -91,7 +93,7 @@ class _Lowering:
         self.builder = builder
         self.schedule = schedule
         self.graph = schedule.graph
-        self.scope = Scope(builder, self.graph, outer.scope if outer else None)
+        self.scope: Scope = Scope(builder, self.graph, outer.scope if outer else None)
         self.emit = self.scope.emit
         self.early_reads: list[p.Step] = outer.early_reads if outer else []
         self.copy_kernels: dict[int, Any] = outer.copy_kernels if outer else {}
@@ -151,7 +153,9 @@ class _Lowering:
         elif kind == "ReuseLine":
             if line.node.get_name() not in self.graph.removed_buffers:
                 old = scope.named(line.node.get_name())
-                scope.views[line.reused_as.get_name()] = scope.laid_out(old.storage, line.reused_as.get_layout(), old.offset)
+                scope.views[line.reused_as.get_name()] = scope.laid_out(
+                    old.storage, line.reused_as.get_layout(), old.offset
+                )
         elif kind == "ReinterpretLine":
             if line.reused_as.get_name() not in self.graph.removed_buffers:
                 scope.views[line.reused_as.get_name()] = scope.view(line.layout.view)
@@ -165,7 +169,11 @@ class _Lowering:
     def _declare(self, buffer: Any) -> p.View:
         scope, layout = self.scope, buffer.get_layout()
         view = scope.laid_out("", layout)
-        padded = view.sizes if isinstance(buffer, WorkspaceArg) else map(scope.number, self.graph.get_allocation_size(buffer))
+        padded = (
+            view.sizes
+            if isinstance(buffer, WorkspaceArg)
+            else map(scope.number, self.graph.get_allocation_size(buffer))
+        )
         nbytes = expr.simplest(expr.span(padded, view.strides) * DTYPES[view.dtype].itemsize)
         device = p.PINNED if layout.is_pinned else device_code(layout.device)
         name = self.builder.storage(buffer.get_name(), p.Origin.BUFFER, device, nbytes)
@@ -204,7 +212,9 @@ class _Lowering:
         if len(names) != len(given):
             raise FallbackError(FallbackReason.KERNEL, f"the grid of {kernel.name} is computed in Python")
         signature = kernel.tuner.triton_meta["signature"]
-        values = {name: self._kernel_argument(arg, signature.get(name, "")) for name, arg in zip(names, given, strict=True)}
+        values = {
+            name: self._kernel_argument(arg, signature.get(name, "")) for name, arg in zip(names, given, strict=True)
+        }
         self.emit(kernel.launch(values, self.builder))
 
     def _kernel_argument(self, arg: Any, kind: str) -> Any:
@@ -243,7 +253,9 @@ class _Lowering:
             reduce = {"sum": aten.sum, "max": aten.amax, "min": aten.amin, "prod": aten.prod}[partial.reduction_type]
             strides = tuple(map(scope.number, ir.FlexibleLayout.contiguous_strides(buffer.get_size())))
             if (target.dtype, target.strides) == ("float32", strides):
-                self._op(reduce, [partials, 0], {"out": p.View(target.storage, "float32", (columns,), (1,), target.offset)})
+                self._op(
+                    reduce, [partials, 0], {"out": p.View(target.storage, "float32", (columns,), (1,), target.offset)}
+                )
                 continue
             device = self.builder.storages[workspace.storage].device
             total = self.builder.storage(f"{name}_total", p.Origin.BUFFER, device, expr.simplest(columns * 4))
@@ -288,14 +300,21 @@ class _Lowering:
         if path and isinstance(path[0], CallMethodKey):
             what = path[0].name.removeprefix("storage_")
             dim, path = (path[1].idx, path[2:]) if what in ("size", "stride") else (0, path[1:])
-        if what not in ("item", "size", "stride", "offset") or not all(isinstance(k, ConvertIntKey | DivideByKey) for k in path):
+        if what not in ("item", "size", "stride", "offset") or not all(
+            isinstance(k, ConvertIntKey | DivideByKey) for k in path
+        ):
             raise FallbackError(FallbackReason.EXPRESSION, f"{symbol} is found by {what} and {path}")
         value = read = self.scope.define(symbol)
         self.emit(p.Read(read, source, what, dim))
         for key in path:
             if isinstance(key, DivideByKey):
                 divisor = self.scope.number(key.divisor)
-                self.emit(p.Check(expr.apply("eq", expr.apply("mod", value, divisor), 0), f"{symbol} is not a multiple of {divisor}"))
+                self.emit(
+                    p.Check(
+                        expr.apply("eq", expr.apply("mod", value, divisor), 0),
+                        f"{symbol} is not a multiple of {divisor}",
+                    )
+                )
                 value = expr.apply("floordiv", value, divisor)
         self.scope.assign(symbol, value)
 
@@ -307,7 +326,10 @@ class _Lowering:
         found: dict[tuple[int, ...], tuple[str, Any]] = {}
         for path, buffer in described.items():
             if not buffer.should_allocate():
-                found[path] = self.builder.storage(buffer.get_name(), p.Origin.RESULT, device_code(buffer.get_device())), buffer
+                found[path] = (
+                    self.builder.storage(buffer.get_name(), p.Origin.RESULT, device_code(buffer.get_device())),
+                    buffer,
+                )
         for _, path, _ in self._bindings(node):
             if path not in found:
                 found[path] = self.builder.storage(node.get_name(), p.Origin.RESULT), None
@@ -352,16 +374,23 @@ class _Lowering:
         for name, operand in zip(inner.graph.graph_input_names, operands, strict=True):
             formal = unbox(inner.graph.graph_inputs_original.get(name, inner.graph.graph_inputs.get(name)))
             if isinstance(formal, sympy.Symbol):
-                inner.scope.assign(formal, operand.value if isinstance(operand, p.Literal) else self.scope.number(operand))
+                inner.scope.assign(
+                    formal, operand.value if isinstance(operand, p.Literal) else self.scope.number(operand)
+                )
             elif isinstance(formal, ir.Buffer):
                 view = inner.scope.views[name] = operand if isinstance(operand, p.View) else self.scope.view(operand)
-                for part, value in zip((*formal.get_size(), *formal.get_stride()), (*view.sizes, *view.strides), strict=True):
+                for part, value in zip(
+                    (*formal.get_size(), *formal.get_stride()), (*view.sizes, *view.strides), strict=True
+                ):
                     if isinstance(part, sympy.Symbol):
                         inner.scope.assign(part, value)
         with V.set_graph_handler(inner.graph):
             inner.run()
         tensors = ir.Buffer | ir.ReinterpretView
-        return [(inner.scope.view if isinstance(unbox(each), tensors) else inner.scope.value)(each) for each in inner.graph.graph_outputs]
+        return [
+            (inner.scope.view if isinstance(unbox(each), tensors) else inner.scope.value)(each)
+            for each in inner.graph.graph_outputs
+        ]
 
     def _truth(self, value: Any) -> expr.Expr:
         if not isinstance(value, p.View):
@@ -378,7 +407,11 @@ class _Lowering:
         for subgraph in node.branches if is_switch else (node.false_subgraph, node.true_subgraph):
             with self._body() as body:
                 outputs = p.map_views(tuple(self._inline(subgraph, node.operands)), opaque)
-                self.emit(p.Bind(tuple(storage for storage, _ in results.values()), tuple(outputs[path[0]] for path in results)))
+                self.emit(
+                    p.Bind(
+                        tuple(storage for storage, _ in results.values()), tuple(outputs[path[0]] for path in results)
+                    )
+                )
             bodies.append(tuple(body))
         self.emit(p.Branch(selector, tuple(bodies)))
         self._adopt(node, results, "a result of torch.cond")
@@ -405,7 +438,9 @@ class _Lowering:
             state: list[Any] = []
             for storage, layout in zip(carried, layouts, strict=True):
                 if layout:
-                    self.emit(p.Expect(layout, "a value carried by while_loop", self.builder.storages[storage].device >= 0))
+                    self.emit(
+                        p.Expect(layout, "a value carried by while_loop", self.builder.storages[storage].device >= 0)
+                    )
                 state.append(layout or p.Literal("int", self._truth(p.View(storage, whole=True))))
             condition = self._truth(self._inline(node.cond_subgraph, [*state, *node.additional_inputs])[0])
         with self._body() as body:

@@ -79,7 +79,9 @@ def _argument(scope: Scope, kind: Any, value: Any, length: int | None, numbers_a
     if name == "TensorType":
         if not numbers_are_tensors:
             raise _Mismatch(value)
-        return p.Literal("undefined_tensor", 0) if value is None else p.Literal("number_as_tensor", _scalar(scope, value))
+        return (
+            p.Literal("undefined_tensor", 0) if value is None else p.Literal("number_as_tensor", _scalar(scope, value))
+        )
     if name == "DeviceObjType":
         return p.Literal("device", device_code(torch.device(value)))
     if isinstance(value, torch.dtype):
@@ -116,12 +118,16 @@ def _bind(scope: Scope, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any],
 
 
 def _runs_python(op: Any) -> bool:
-    qualified = op._schema.name.replace("::", "/") + (f".{op._schema.overload_name}" if op._schema.overload_name else "")
+    qualified = op._schema.name.replace("::", "/") + (
+        f".{op._schema.overload_name}" if op._schema.overload_name else ""
+    )
     keys = ("", "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
     return op.namespace != "aten" and any(f"{qualified}/{key}" in torch.library._impls for key in keys)
 
 
-def call(scope: Scope, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[p.Result] = ()) -> p.Op:
+def call(
+    scope: Scope, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[p.Result] = ()
+) -> p.Op:
     """`target` is an overload, tried first, or a packet."""
     if not isinstance(target, OpOverload | OpOverloadPacket):
         raise FallbackError(FallbackReason.OP, f"{target} is not an op of torch's dispatcher")
@@ -142,8 +148,12 @@ def call(scope: Scope, target: Any, args: Sequence[Any], kwargs: Mapping[str, An
     devices = {scope.builder.storages[view.storage].device for view in views}
     plain = len(devices) == 1 and min(devices) >= p.CPU and not any(view.dtype.startswith("complex") for view in views)
     if schema.name in _LIBRARY and plain and not bound.get("dropout_p"):
-        written = tuple(n for n, formal in enumerate(schema.arguments) if formal.alias_info and formal.alias_info.is_write)
-        return p.Op(schema.name, schema.overload_name, p.map_views(values, exact), tuple(results), p.OpKind.LIBRARY, written)
+        written = tuple(
+            n for n, formal in enumerate(schema.arguments) if formal.alias_info and formal.alias_info.is_write
+        )
+        return p.Op(
+            schema.name, schema.overload_name, p.map_views(values, exact), tuple(results), p.OpKind.LIBRARY, written
+        )
     kind = p.OpKind.PYTHON if _runs_python(op) else p.OpKind.NATIVE
     return p.Op(schema.name, schema.overload_name, p.map_views(values, opaque), tuple(results), kind)
 
@@ -157,7 +167,8 @@ def _target(node: Any) -> Any:
     function = getattr(extern_kernels, path[0])
     if function.__name__ == "bias_addmm":
         return aten.addmm
-    return getattr(aten, function.__name__) if function is getattr(torch, function.__name__, None) else function
+    name = getattr(function, "__name__", "")
+    return getattr(aten, name) if function is getattr(torch, name, None) else function
 
 
 def signature(scope: Scope, node: Any) -> tuple[Any, list[Any], dict[str, Any]]:
@@ -166,13 +177,17 @@ def signature(scope: Scope, node: Any) -> tuple[Any, list[Any], dict[str, Any]]:
     if isinstance(node, ir.FallbackKernel):
         args, rest = node.unflatten_args(node.inputs, node.constant_args)
         kwargs |= rest
-        kwargs.update(zip(getattr(node, "out_arg_names", ()), getattr(node, "out_variant_output_nodes", ()), strict=True))
+        kwargs.update(
+            zip(getattr(node, "out_arg_names", ()), getattr(node, "out_variant_output_nodes", ()), strict=True)
+        )
     elif isinstance(node, ir.DeviceCopy):
         # A later CPU kernel would not wait for an asynchronous copy from the GPU.
         non_blocking = bool(node.constant_args[0]) and node.get_device().type != "cpu"
         return aten.copy_.default, [node.output_view or node, node.inputs[0], non_blocking], {}
     elif isinstance(node, ir.ExternKernelOut):
-        out = [formal.name for formal in node.op_overload._schema.arguments if formal.is_out] if node.op_overload else []
+        out = (
+            [formal.name for formal in node.op_overload._schema.arguments if formal.is_out] if node.op_overload else []
+        )
         kwargs[out[0] if out else "out"] = node.output_view or node
         if node.python_kernel_name == "extern_kernels.bias_addmm":  # cuBLASLt fuses a bias only if it is a vector
             bias = scope.view(args[0])

@@ -27,7 +27,14 @@ from .schedule import source_line
 aten = torch.ops.aten
 Binding = dict[str, Any]
 
-_SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg", "concat": "cat"}
+_SYNONYMS = {
+    "truediv": "div",
+    "true_divide": "div",
+    "multiply": "mul",
+    "subtract": "sub",
+    "negative": "neg",
+    "concat": "cat",
+}
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
 _PROPOSALS = 64
@@ -87,7 +94,10 @@ def _propose(wanted: Any, found: Any, binding: Binding) -> Iterator[Binding]:
     elif name_of(found) == name_of(wanted):
         # An argument may be positional on one side and named on the other, so those pair up in order.
         named = [(wanted.kwargs[key], found.kwargs[key]) for key in wanted.kwargs if key in found.kwargs]
-        ours, theirs = ([*a.args, *(value for key, value in a.kwargs.items() if key not in b.kwargs)] for a, b in ((wanted, found), (found, wanted)))
+        ours, theirs = (
+            [*a.args, *(value for key, value in a.kwargs.items() if key not in b.kwargs)]
+            for a, b in ((wanted, found), (found, wanted))
+        )
         for order in (theirs, theirs[1::-1] + theirs[2:])[: 1 + (name_of(wanted) in _COMMUTATIVE)]:
             yield from _propose_all([*zip(ours, order, strict=False), *named], binding)
 
@@ -117,7 +127,9 @@ class _Terms(TorchDispatchMode):
         if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
             raise NotImplementedError(op)
         result = op(*args, **(kwargs or {}))
-        given = {formal.name: value for formal, value in torch._library.utils.zip_schema(op._schema, args, kwargs or {})}
+        given = {
+            formal.name: value for formal, value in torch._library.utils.zip_schema(op._schema, args, kwargs or {})
+        }
         if given.get("dim") is not None and isinstance(args[0], torch.Tensor) and op is not aten.unsqueeze.default:
             given["dim"] = pytree.tree_map(lambda dim: dim % max(args[0].dim(), 1), given["dim"])
         if op is aten.pow.Tensor_Scalar and args[0].is_floating_point() and isinstance(args[1], int):
@@ -147,11 +159,18 @@ def _confirm(pattern: Callable[..., Any], anchor: Node, binding: Binding) -> lis
                 return value_of(node)
             members.append(node)
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), run)
-            function = getattr(args[0], node.target) if node.op == "call_method" else functools.partial(node.target, *args[:1])
+            function = (
+                getattr(args[0], node.target) if node.op == "call_method" else functools.partial(node.target, *args[:1])
+            )
             known[node] = function(*args[1:], **kwargs)
         return known[node]
 
-    with contextlib.suppress(Exception), substitution.untraced(list(known.values())), torch.no_grad(), _Terms() as terms:
+    with (
+        contextlib.suppress(Exception),
+        substitution.untraced(list(known.values())),
+        torch.no_grad(),
+        _Terms() as terms,
+    ):
         if terms.term(pattern(**{name: value_of(each) for name, each in binding.items()})) == terms.term(run(anchor)):
             return members
     return None
@@ -162,10 +181,20 @@ def _has_effects(node: Node) -> bool:
     if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
         return False
     name = name_of(node)
-    in_place = name.endswith("_") or name == "setitem" or (getattr(node.target, "__module__", "") == "_operator" and name.startswith("i"))
+    in_place = (
+        name.endswith("_")
+        or name == "setitem"
+        or (getattr(node.target, "__module__", "") == "_operator" and name.startswith("i"))
+    )
     is_op = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) or node.op == "call_module"
     flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace")
-    return bool(in_place or is_op or flagged or value_of(node) is None or any(value_of(node) is value_of(each) for each in node.all_input_nodes if name not in _CASTS))
+    return bool(
+        in_place
+        or is_op
+        or flagged
+        or value_of(node) is None
+        or any(value_of(node) is value_of(each) for each in node.all_input_nodes if name not in _CASTS)
+    )
 
 
 def undisturbed(first: Node, last: Node, harmless: Sequence[Node] = ()) -> bool:
@@ -208,11 +237,18 @@ def _replace(anchor: Node, index: int, pattern: Any, args: list[Any], members: l
     selector.note(decision)
     if winner is OWN_LOWERING:
         return False
-    kinds = ["tensor" if isinstance(value, torch.Tensor) else "number" if isinstance(arg, Node) else "constant" for arg, value in zip(args, values, strict=True)]
+    kinds = [
+        "tensor" if isinstance(value, torch.Tensor) else "number" if isinstance(arg, Node) else "constant"
+        for arg, value in zip(args, values, strict=True)
+    ]
     constants = [[kind, _encoded(arg) if kind == "constant" else None] for kind, arg in zip(kinds, args, strict=True)]
-    tensors, numbers = ([arg for arg, kind in zip(args, kinds, strict=True) if kind == wanted] for wanted in ("tensor", "number"))
+    tensors, numbers = (
+        [arg for arg, kind in zip(args, kinds, strict=True) if kind == wanted] for wanted in ("tensor", "number")
+    )
     with anchor.graph.inserting_after(anchor):
-        call = anchor.graph.call_function(torch.ops.inductor_ext.pattern.default, (index, winner.name, json.dumps(constants), tensors, numbers))
+        call = anchor.graph.call_function(
+            torch.ops.inductor_ext.pattern.default, (index, winner.name, json.dumps(constants), tensors, numbers)
+        )
     call.meta.update(anchor.meta)
     anchor.replace_all_uses_with(call)
     for member in sorted(members, reverse=True):
@@ -231,7 +267,9 @@ def _trace(index: int, name: str, constants: str, tensors: list[torch.Tensor], n
     entry = next(each for each in interceptor.selector.by_target[pattern] if each.name == name)
     given = {"tensor": iter(tensors), "number": iter(numbers)}
     described = json.loads(constants, object_hook=lambda dtype: getattr(torch, dtype["torch"]))
-    return interceptor.substitute(entry, pattern, [next(given[kind]) if kind in given else value for kind, value in described], {})
+    return interceptor.substitute(
+        entry, pattern, [next(given[kind]) if kind in given else value for kind, value in described], {}
+    )
 
 
 foreign.library.define("pattern(int index, str name, str constants, Tensor[] tensors, Scalar[] numbers) -> Tensor")

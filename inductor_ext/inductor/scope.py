@@ -54,7 +54,9 @@ class Builder:
 
     def symbol(self, name: str, hint: int | float, positive: bool = False) -> sympy.Symbol:
         taken = any(each.name == name for each in self.hints)
-        made = expr.symbol(f"{name}_{len(self.hints)}" if taken else name, integer=isinstance(hint, int), positive=positive)
+        made = expr.symbol(
+            f"{name}_{len(self.hints)}" if taken else name, integer=isinstance(hint, int), positive=positive
+        )
         self.hints[made] = hint
         return made
 
@@ -110,7 +112,9 @@ class Scope:
     def number_named(self, name: str) -> expr.Expr:
         """C++ kernels are given their sizes by name."""
         sizevars = self.graph.sizevars
-        for symbol in () if name in self.symbols else (*sizevars.inv_precomputed_replacements, *sizevars.shape_env.var_to_range):
+        for symbol in (
+            () if name in self.symbols else (*sizevars.inv_precomputed_replacements, *sizevars.shape_env.var_to_range)
+        ):
             if symbol.name == name:
                 return self._look_up(symbol)
         return self._look_up(sympy.Symbol(name))

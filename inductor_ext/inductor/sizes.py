@@ -21,7 +21,7 @@ def _primitive(name: str) -> Callable[..., Expr]:
     return functools.partial(apply, name)
 
 
-_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+_FUNCTIONS: dict[str, Any] = {
     "Add": lambda *args: functools.reduce(operator.add, args),
     "Mul": lambda *args: functools.reduce(operator.mul, args),
     "Max": _fold("max"),
@@ -68,7 +68,12 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
         for name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
     },
 }
-_LIMITS = {"IntInfinity": 2**63 - 1, "NegativeIntInfinity": -(2**63), "Infinity": math.inf, "NegativeInfinity": -math.inf}
+_LIMITS = {
+    "IntInfinity": 2**63 - 1,
+    "NegativeIntInfinity": -(2**63),
+    "Infinity": math.inf,
+    "NegativeInfinity": -math.inf,
+}
 
 
 def is_number(value: Any) -> bool:
@@ -76,7 +81,9 @@ def is_number(value: Any) -> bool:
 
 
 def is_truth(value: Any) -> bool:
-    return isinstance(value, bool | torch.SymBool) or (isinstance(value, sympy.Basic) and not isinstance(value, sympy.Expr))
+    return isinstance(value, bool | torch.SymBool) or (
+        isinstance(value, sympy.Basic) and not isinstance(value, sympy.Expr)
+    )
 
 
 def convert(value: Any, look_up: Callable[[sympy.Symbol], Expr]) -> Expr:

@@ -55,7 +55,11 @@ def _triton_is_traced() -> Iterator[None]:
     launcher, thread = KernelInterface.__getitem__, threading.get_ident()
 
     def with_grid(kernel: Any, grid: Any) -> Any:
-        return TraceableTritonKernelWrapper(kernel, None, grid) if threading.get_ident() == thread else launcher(kernel, grid)
+        return (
+            TraceableTritonKernelWrapper(kernel, None, grid)
+            if threading.get_ident() == thread
+            else launcher(kernel, grid)
+        )
 
     with mock.patch.object(KernelInterface, "__getitem__", with_grid):
         yield
@@ -108,7 +112,15 @@ class _OwnGradient(torch.autograd.Function):
 class Call:
     """`reference` computes the op itself."""
 
-    def __init__(self, selector: Selector, entry: Override, op: Any, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        selector: Selector,
+        entry: Override,
+        op: Any,
+        reference: Function,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
         self.selector, self.entry, self.op, self.reference = selector, entry, op, reference
         self.args, self.kwargs = tuple(args), dict(kwargs)
         self.operands = tensors_in((self.args, self.kwargs))
@@ -122,8 +134,14 @@ class Call:
             self.expected, self.structure = pytree.tree_flatten(reference(*args, **kwargs))
         # For each result, the written operand that it is, if any.
         self.returns = [next((n for n in self.written if fakes[n] is each), None) for each in self.expected]
-        self.fresh = [each for each, n in zip(self.expected, self.returns, strict=True) if isinstance(each, torch.Tensor) and n is None]
-        self.is_view = not is_pattern(op) and any(each.alias_info and not each.alias_info.is_write for each in op._schema.returns)
+        self.fresh = [
+            each
+            for each, n in zip(self.expected, self.returns, strict=True)
+            if isinstance(each, torch.Tensor) and n is None
+        ]
+        self.is_view = not is_pattern(op) and any(
+            each.alias_info and not each.alias_info.is_write for each in op._schema.returns
+        )
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
         remaining = iter(tensors)
@@ -143,17 +161,28 @@ class Call:
             is_tensor = isinstance(value, torch.Tensor)
             return f"{value.dtype}{list(value.shape)} on {value.device}" if is_tensor else type(value).__name__
 
-        same = isinstance(actual, torch.Tensor) and (actual.dtype, actual.device, actual.dim()) == (expected.dtype, expected.device, expected.dim())
+        same = isinstance(actual, torch.Tensor) and (actual.dtype, actual.device, actual.dim()) == (
+            expected.dtype,
+            expected.device,
+            expected.dim(),
+        )
         if not same or not (free_unbacked_symbols(expected) or actual.shape == expected.shape):
-            raise OverrideError(f"{self.entry}: its {role} returns {described(actual)}, but {op_name(self.op)} needs {described(expected)}")
+            raise OverrideError(
+                f"{self.entry}: its {role} returns {described(actual)}, "
+                f"but {op_name(self.op)} needs {described(expected)}"
+            )
 
     def _invoke(self, args: Any, kwargs: Any, written: Sequence[torch.Tensor]) -> Any:
         entry = self.entry
-        results = pytree.tree_unflatten([each if n is None else None for each, n in zip(self.expected, self.returns, strict=True)], self.structure)
+        results = pytree.tree_unflatten(
+            [each if n is None else None for each, n in zip(self.expected, self.returns, strict=True)], self.structure
+        )
         function = entry.function
         if languages.LANGUAGES[self.selector.language(entry)].opaque:
             key = self.selector.fingerprint(entry).digest
-            function = functools.wraps(function, updated=())(lambda *args, **kwargs: foreign.call_opaque(key, args, kwargs))
+            function = functools.wraps(function, updated=())(
+                lambda *args, **kwargs: foreign.call_opaque(key, args, kwargs)
+            )
         names = [] if is_pattern(self.op) else [formal.name for formal in self.op._schema.arguments]
         required = max([len(args), *(names.index(name) + 1 for name in kwargs)])
         token = foreign.site.set(foreign.Site(str(entry), entry.function, results, written, required))
@@ -172,7 +201,10 @@ class Call:
         if result is None and not self.fresh:
             return written
         if len(returned) != len(self.expected):
-            raise OverrideError(f"{self.entry}: its function returns {len(returned)} values, but {op_name(self.op)} has {len(self.expected)}")
+            raise OverrideError(
+                f"{self.entry}: its function returns {len(returned)} values, "
+                f"but {op_name(self.op)} has {len(self.expected)}"
+            )
         taken = {StorageWeakRef(each.untyped_storage()) for each in operands if torch._C._has_storage(each)}
         values = []
         for actual, expected, operand in zip(returned, self.expected, self.returns, strict=True):
@@ -199,7 +231,9 @@ class Call:
         copies = self._with_copies(detached=False)
         args, kwargs = self.with_tensors(copies)
         results = zip(pytree.tree_leaves(self.reference(*args, **kwargs)), self.returns, strict=True)
-        return [each for each, n in results if isinstance(each, torch.Tensor) and n is None] + [copies[n] for n in self.written]
+        return [each for each, n in results if isinstance(each, torch.Tensor) and n is None] + [
+            copies[n] for n in self.written
+        ]
 
     def run(self) -> Any:
         entry = self.entry
@@ -209,7 +243,9 @@ class Call:
         random = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ()) and not self._draws_nothing()
         verified = self.selector.state.options.verify_overrides and not entry.unconditional and not random
         if differentiated and random and entry.backward is None:
-            raise OverrideError(f"{entry} needs a backward: the gradient of {op_name(self.op)} is for other random numbers")
+            raise OverrideError(
+                f"{entry} needs a backward: the gradient of {op_name(self.op)} is for other random numbers"
+            )
         references = self._references() if verified or (differentiated and entry.backward is None) else []
         if differentiated and entry.backward is not None:
             values = list(_OwnGradient.apply(self, *self._with_copies(detached=False)))
@@ -217,10 +253,19 @@ class Call:
             with torch.no_grad():
                 values = self.values(*self.with_tensors(self._with_copies(True) if references else self.operands))
         if verified:
-            checked = [torch.ops.inductor_ext.verify(str(entry), a.detach(), b.detach()) for a, b in zip(values, references, strict=True)]
-            values = [_ValueOf.apply(*pair) if pair[0].requires_grad else pair[1] for pair in zip(values, checked, strict=True)]
+            checked = [
+                torch.ops.inductor_ext.verify(str(entry), a.detach(), b.detach())
+                for a, b in zip(values, references, strict=True)
+            ]
+            values = [
+                _ValueOf.apply(*pair) if pair[0].requires_grad else pair[1]
+                for pair in zip(values, checked, strict=True)
+            ]
         if entry.backward is None and differentiated:
-            values = [_ValueOf.apply(*pair) if pair[0].requires_grad else pair[1] for pair in zip(references, values, strict=True)]
+            values = [
+                _ValueOf.apply(*pair) if pair[0].requires_grad else pair[1]
+                for pair in zip(references, values, strict=True)
+            ]
         for n, value in zip(self.written, values[len(self.fresh) :], strict=True):
             if value is not self.operands[n]:
                 self.operands[n].copy_(value)
@@ -232,6 +277,9 @@ class Call:
         return pytree.tree_unflatten(results, self.structure)
 
     def _draws_nothing(self) -> bool:
-        given = {formal.name: value for formal, value in torch._library.utils.zip_schema(self.op._schema, self.args, self.kwargs)}
+        given = {
+            formal.name: value
+            for formal, value in torch._library.utils.zip_schema(self.op._schema, self.args, self.kwargs)
+        }
         has_dropout = any(formal.name == "dropout_p" for formal in self.op._schema.arguments)
         return (has_dropout and not given.get("dropout_p")) or given.get("train", True) is False

@@ -12,14 +12,20 @@ from . import workers
 
 
 def _launches(steps: tuple[p.Step, ...]) -> list[str]:
-    return [step.kernel if isinstance(step, p.Launch) else step.name for step in p.walk(steps) if isinstance(step, p.Launch | p.Op)]
+    return [
+        step.kernel if isinstance(step, p.Launch) else step.name
+        for step in p.walk(steps)
+        if isinstance(step, p.Launch | p.Op)
+    ]
 
 
 def _replay(program: p.Program, plan: Plan, enabled: bool) -> str:
     regions = [step for step in plan.program.steps if isinstance(step, p.Region)]
     if regions:
         outside = dict.fromkeys(_launches(tuple(step for step in plan.program.steps if not isinstance(step, p.Region))))
-        return f"yes, as {len(regions)} graph{'s' * (len(regions) > 1)}" + (f", around {', '.join(outside)}" if outside else "")
+        return f"yes, as {len(regions)} graph{'s' * (len(regions) > 1)}" + (
+            f", around {', '.join(outside)}" if outside else ""
+        )
     if len(program.gpus) != 1:
         return "no, it uses several GPUs" if program.gpus else "no, it runs on the CPU"
     if not enabled:
@@ -35,8 +41,12 @@ def summarise(program: p.Program, plans: Sequence[Plan], source: str, replay: bo
     return GraphSummary(
         kind=program.name,
         launches=len(_launches(steps)),
-        python_ops=tuple(dict.fromkeys(s.name for s in p.walk(steps) if isinstance(s, p.Op) and s.kind is p.OpKind.PYTHON)),
-        arena_bytes=sum(typical(program, block.nbytes) for block in plan.blocks.values() if block.name.startswith("arena")),
+        python_ops=tuple(
+            dict.fromkeys(s.name for s in p.walk(steps) if isinstance(s, p.Op) and s.kind is p.OpKind.PYTHON)
+        ),
+        arena_bytes=sum(
+            typical(program, block.nbytes) for block in plan.blocks.values() if block.name.startswith("arena")
+        ),
         recordings=sum(isinstance(step, p.Region) for step in steps),
         replay=_replay(program, plan, replay),
         code=str(build.wrapper_source(workers.cache(), source)),

@@ -162,7 +162,12 @@ class TritonKernel:
             elif kind.startswith("tensordesc") and (found := next(descriptors, None)) and not found["fp4_padded"]:
                 element = _TENSOR_MAP_TYPES.get(found["elem_type"], found["elem_type"])
                 view = value.view
-                pairs.append((p.Param(name, "tensormap"), p.TensorMap(view, tuple(found["block_size"]), element, found["swizzle"])))
+                pairs.append(
+                    (
+                        p.Param(name, "tensormap"),
+                        p.TensorMap(view, tuple(found["block_size"]), element, found["swizzle"]),
+                    )
+                )
                 pairs += [(p.Param(f"{name}_size", "i32"), size) for size in view.sizes]
                 pairs += [(p.Param(f"{name}_stride", "i64"), stride) for stride in view.strides]
             else:
@@ -174,7 +179,9 @@ class TritonKernel:
             self._settle(args, builder.storages, builder.hints)
         pairs, grid = self._parameters(args), self._grid(args)
         if self.name not in builder.kernels:
-            builder.kernels[self.name] = _record(self.name, self.device, self.compiled, [param for param, _ in pairs], self.dependent)
+            builder.kernels[self.name] = _record(
+                self.name, self.device, self.compiled, [param for param, _ in pairs], self.dependent
+            )
         scratch: list[p.View | None] = []
         for kind in _SCRATCH:
             nbytes = getattr(self.compiled.metadata, f"{kind}_size", 0) * self.compiled.metadata.num_ctas

@@ -51,7 +51,10 @@ class _Annotate(torch.fx.Interpreter):
 
 def _symbolic(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return [[not isinstance(each, int) for each in part] for part in (value.shape, value.stride() if value.layout == torch.strided else ())]
+        return [
+            [not isinstance(each, int) for each in part]
+            for part in (value.shape, value.stride() if value.layout == torch.strided else ())
+        ]
     return isinstance(value, torch.SymInt)
 
 
@@ -96,7 +99,9 @@ def _key(state: State) -> State:
 
 
 class Variants:
-    def __init__(self, graph: GraphModule, examples: Sequence[Any], state_now: Callable[[], State], build: Build) -> None:
+    def __init__(
+        self, graph: GraphModule, examples: Sequence[Any], state_now: Callable[[], State], build: Build
+    ) -> None:
         self.graph = copy_graph(graph, values=False)
         self.symbolic = [_symbolic(node.meta.get("example_value")) for node in graph.graph.find_nodes(op="placeholder")]
         self.is_dynamic = any(torch.utils._pytree.tree_leaves(self.symbolic))
@@ -147,7 +152,9 @@ class Variants:
             variant = next((each for each in variants if each.accepts(args)), None)
             if variant is None:
                 with compile_lock:
-                    variant = next((each for each in self.known.get(key, ()) if each.accepts(args)), None) or self._compile(args, state)
+                    variant = next(
+                        (each for each in self.known.get(key, ()) if each.accepts(args)), None
+                    ) or self._compile(args, state)
                 variants.append(variant)
                 if variant.guard is None and self.current[-1] is dispatch:
                     self.current = (*stamp, variant.function)
@@ -161,7 +168,11 @@ class Variants:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         graph = copy_graph(self.graph)
         with torch._guards.tracing(torch._guards.TracingContext(mode)), calling.as_dynamo_compiles():
-            with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch._dispatch.python.enable_python_dispatcher():
+            with (
+                mode,
+                mode.shape_env.ignore_fresh_unbacked_symbols(),
+                torch._dispatch.python.enable_python_dispatcher(),
+            ):
                 _Annotate(graph).run(*_fakes(mode, args, self.symbolic))
             # Running the graph may have changed those fakes' layouts or gradients, so these are new ones.
             mode = FakeTensorMode(shape_env=mode.shape_env, allow_non_fake_inputs=True)

@@ -22,7 +22,6 @@ from . import cpu_kernels
 from .schedule import MixOrderFinish, Schedule, ZeroFill
 
 
-
 @dataclasses.dataclass(frozen=True)
 class Handling:
     finish: Callable[[Schedule], str]  # returns the module's text, or raises FallbackError
@@ -45,7 +44,9 @@ class _Recorder(PythonWrapperCodegen):
 
     def writeline(self, line: Any) -> None:
         scheduler = getattr(V.graph, "scheduler", None)
-        self.schedule.add(self.meaning if isinstance(line, str) and self.meaning else line, scheduler and scheduler.current_node)
+        self.schedule.add(
+            self.meaning if isinstance(line, str) and self.meaning else line, scheduler and scheduler.current_node
+        )
         super().writeline(line)
 
     @contextlib.contextmanager
@@ -154,7 +155,9 @@ def installed(handling: Handling) -> Iterator[None]:
         try:
             for device, entry in stock.items():
                 scheduling = _with_mix_order(entry.scheduling)
-                common.device_codegens[device] = dataclasses.replace(entry, wrapper_codegen=Wrapper, scheduling=scheduling)
+                common.device_codegens[device] = dataclasses.replace(
+                    entry, wrapper_codegen=Wrapper, scheduling=scheduling
+                )
             yield
         finally:
             common.device_codegens.update(stock)

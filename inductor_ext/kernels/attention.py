@@ -2,12 +2,11 @@
 
 import triton
 import triton.language as tl
+from triton.language import constexpr as Constant
+from triton.language import tensor as Tensor
+from triton.language import tuple as Tuple
 
 from .common import product, wait
-
-Tensor = tl.tensor
-Constant = tl.constexpr
-Tuple = tl.tuple
 
 
 @triton.jit
@@ -79,14 +78,21 @@ def attention_tile(
             allowed &= key[None, :] <= query[:, None]
         keys_at, key_inside = K + key[None, :] * k_at[2], (key[None, :] < keys) & (d[:, None] < D)
         values_at, value_inside = V + key[:, None] * v_at[2], (key[:, None] < keys) & (dv[None, :] < DV)
-        if not SKIP:
-            state = _absorb(state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE)
-        elif tl.max(allowed.to(tl.int32)) > 0:
+        if not SKIP or tl.max(allowed.to(tl.int32)) > 0:
             state = _absorb(state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE)
     total, top, weight = state
     if SPLITS == 1:
         total = _normalised(total, weight)
-    return total, top[:, None], weight[:, None], batch.to(tl.int32), query[:, None], head[:, None], dv[None, :], real[:, None]
+    return (
+        total,
+        top[:, None],
+        weight[:, None],
+        batch.to(tl.int32),
+        query[:, None],
+        head[:, None],
+        dv[None, :],
+        real[:, None],
+    )
 
 
 @triton.jit
@@ -100,7 +106,9 @@ def join_splits(
     inside = (rows < ROWS) & (tl.arange(0, BS)[None, :] < SPLITS)
     wait(HOPPER)
     tops, weights = tl.load(STATISTICS + 2 * at, inside, float("-inf")), tl.load(STATISTICS + 2 * at + 1, inside, 0.0)
-    totals = tl.load(TOTALS + at[:, :, None] * DV + dv[None, None, :], inside[:, :, None] & (dv < DV)[None, None, :], 0.0)
+    totals = tl.load(
+        TOTALS + at[:, :, None] * DV + dv[None, None, :], inside[:, :, None] & (dv < DV)[None, None, :], 0.0
+    )
     shares = tl.exp(tops - _finite(tl.max(tops, 1))[:, None])
     total = _normalised(tl.sum(totals * shares[:, :, None], 1), tl.sum(weights * shares, 1))
     return total, rows, dv[None, :], (rows < ROWS) & (dv[None, :] < DV)

@@ -7,7 +7,9 @@ from .common import wait
 
 
 @triton.jit
-def copy_bytes(target: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:
+def copy_bytes(
+    target: tl.tensor, source: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
     """Compiled once for all operands, so it looks at their alignment as it runs."""
     wait(HOPPER)
     start = tl.program_id(0).to(tl.int64) * BLOCK

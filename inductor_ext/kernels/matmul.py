@@ -6,12 +6,11 @@ instead, and both products are returned.
 
 import triton
 import triton.language as tl
+from triton.language import constexpr as Constant
+from triton.language import tensor as Tensor
+from triton.language import tuple as Tuple
 
 from .common import prefetch, product, wait
-
-Tensor = tl.tensor
-Constant = tl.constexpr
-Tuple = tl.tuple
 
 
 @triton.jit

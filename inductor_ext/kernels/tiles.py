@@ -35,7 +35,9 @@ def vector_tile(n: int, k: int, weights: int, itemsize: int, machine: Machine) -
     return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 8192)))
 
 
-def matrix_tile(m: int, n: int, k: int, weights: int, itemsize: int, machine: Machine, *, joining: float | None, run: int = 0) -> Tile:
+def matrix_tile(
+    m: int, n: int, k: int, weights: int, itemsize: int, machine: Machine, *, joining: float | None, run: int = 0
+) -> Tile:
     """`joining` is the cost of the kernel that would add up splits of K, or None if K must stay whole.
 
     A convolution's K is made of contiguous runs of channels, which a block should not straddle.
@@ -47,17 +49,25 @@ def matrix_tile(m: int, n: int, k: int, weights: int, itemsize: int, machine: Ma
         loaded = (min(tile.rows, m) + weights * tile.columns) * depth * itemsize
         multiplied = tile.rows * tile.columns * weights * depth * itemsize / (14e6 if tile.rows >= 64 else 5e6)
         stored = tile.rows * tile.columns * (2 if tile.splits > 1 else 1) / 20e3
-        time = ceil_div(programs, machine.processors) * (loaded / 210e3 + multiplied + stored) + programs * loaded / 35e6
+        time = (
+            ceil_div(programs, machine.processors) * (loaded / 210e3 + multiplied + stored) + programs * loaded / 35e6
+        )
         time += 0.004 * depth / tile.depth
         if tile.rows * tile.columns > 4096:  # two smaller programs on a processor hide each other's waits
             time *= 1.15
         return time + (tile.splits > 1) * ((joining or 0) + tile.splits * m * n * 4 / 5e6)
 
     tiles = []
-    for rows, columns, depth, splits in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8)):
+    for rows, columns, depth, splits in itertools.product(
+        (16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8)
+    ):
         stage = (rows + weights * columns) * depth * itemsize
         stages = min(6, min(machine.shared_bytes, 100 << 10) // stage, ceil_div(k, depth * splits) + 1)
-        fits = rows <= max(16, power_of_two(m)) and rows * columns * weights <= 8192 and stages >= min(3, ceil_div(k, depth * splits) + 1)
+        fits = (
+            rows <= max(16, power_of_two(m))
+            and rows * columns * weights <= 8192
+            and stages >= min(3, ceil_div(k, depth * splits) + 1)
+        )
         whole = splits == 1 or (joining is not None and k % (depth * splits) == 0)
         if fits and whole and (run % 32 or run % depth == 0):
             tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))

@@ -81,7 +81,9 @@ class Fingerprint:
             case torch.Tensor():
                 return self._tensor(value), depth
             case torch._ops.OpOverloadPacket():
-                return [getattr(value, name) for name in value.overloads()] if _is_custom(value) else (str(value),), depth
+                return [getattr(value, name) for name in value.overloads()] if _is_custom(value) else (
+                    str(value),
+                ), depth
             case torch.library.CustomOpDef():
                 return (value._opoverload,), depth
             case torch._ops.OpOverload():
@@ -91,16 +93,26 @@ class Fingerprint:
             case type() if _package(value) in _TRUSTED:
                 return (value.__qualname__,), depth
             case type():
-                return [each for name, each in vars(value).items() if callable(each) or name[:2] != "__"] + [value.__bases__], depth + 1
+                return [each for name, each in vars(value).items() if callable(each) or name[:2] != "__"] + [
+                    value.__bases__
+                ], depth + 1
             case staticmethod() | classmethod():
                 return (value.__func__,), depth
         package = _package(type(value))
         if package in _LANGUAGE_OF and hasattr(value, "fn"):  # a kernel, whose other attributes are caches
             self.languages.add(_LANGUAGE_OF[package])
-            return (value.fn, [str(config) for config in getattr(value, "configs", ())], getattr(value, "values", None)), depth
+            return (
+                value.fn,
+                [str(config) for config in getattr(value, "configs", ())],
+                getattr(value, "values", None),
+            ), depth
         if isinstance(value, np.ndarray | np.generic):
             return (value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()), depth
-        inspectable = package not in _TRUSTED or dataclasses.is_dataclass(value) or isinstance(value, torch.nn.Module | types.SimpleNamespace)
+        inspectable = (
+            package not in _TRUSTED
+            or dataclasses.is_dataclass(value)
+            or isinstance(value, torch.nn.Module | types.SimpleNamespace)
+        )
         if inspectable and hasattr(value, "__dict__") and depth < _OBJECT_DEPTH:
             return (type(value), vars(value)), depth + 1
         return (re.sub("0x[0-9a-f]+", "", repr(value)), getattr(value, "__wrapped__", None)), depth
@@ -152,7 +164,11 @@ class Fingerprint:
             yield entry.fake_impl.kernel and entry.fake_impl.kernel.func
             traced = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd", "Meta")
             prefix = op.name().replace("::", "/")
-            self.complete &= not any(f"{prefix}/{key}" in torch.library._impls for key in ("", *traced) if key != "Meta" or not entry.fake_impl.kernel)
+            self.complete &= not any(
+                f"{prefix}/{key}" in torch.library._impls
+                for key in ("", *traced)
+                if key != "Meta" or not entry.fake_impl.kernel
+            )
 
 
 def _member(module: Any, name: str) -> Any:

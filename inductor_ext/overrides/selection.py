@@ -35,12 +35,14 @@ class State:
 
     @staticmethod
     def now(options: Options, builtins: Sequence[Override]) -> "State":
-        users = sorted(reversed(registry.registered()), key=lambda each: -each.priority)
+        users = sorted(registry.registered(), key=lambda each: each.priority)[::-1]
         overrides = (*users, *torch_native.overrides(), *builtins)
         return State(overrides, options, switches.scope.get(), registry.aot_enabled(), convolution_precision())
 
 
-def call_with(entry: Override, function: Any, role: str, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_with(
+    entry: Override, function: Any, role: str, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     """Passes the op's defaults too, as far as the function has parameters for them."""
     args, kwargs = list(args), dict(kwargs)
     try:
@@ -65,12 +67,16 @@ def call_with(entry: Override, function: Any, role: str, op: Any, args: Sequence
         signature.bind(*args, **kwargs)
     except TypeError as error:
         wanted = inspect.signature(op) if is_pattern(op) else op._schema
-        raise OverrideError(f"{entry}: its {role} takes {signature}, but {op_name(op)} is called as {wanted}: {error}") from None
+        raise OverrideError(
+            f"{entry}: its {role} takes {signature}, but {op_name(op)} is called as {wanted}: {error}"
+        ) from None
     return function(*args, **kwargs)
 
 
 def device_of(args: Any, kwargs: Mapping[str, Any]) -> torch.device:
-    devices = [each.device for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    devices = [
+        each.device for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)
+    ]
     return next((each for each in devices if each.type != "cpu"), torch.device(kwargs.get("device") or "cpu"))
 
 
@@ -97,7 +103,10 @@ class Selector:
         for names, option, more in (
             (self.state.options.disabled_overrides, "disabled_overrides", languages.LANGUAGES),
             (self.state.scope.disabled, "overrides.disabled", languages.LANGUAGES),
-            *((names, "override_order", (INDUCTOR, FASTEST)) for names in (order.everywhere, *dict(order.by_op).values())),
+            *(
+                (names, "override_order", (INDUCTOR, FASTEST))
+                for names in (order.everywhere, *dict(order.by_op).values())
+            ),
         ):
             for name in names:
                 if name not in known and languages.spelled(name) not in more and not name.startswith(f"{NATIVE}:"):
@@ -108,7 +117,9 @@ class Selector:
             op = registry.find_op(name)
             if op is None and not patterns:
                 spelled = name if "::" in name else f"aten::{name}"
-                raise OptionError(f"override_order has the key {name!r}, which is no op.{nearest(spelled, registry.op_names())}")
+                raise OptionError(
+                    f"override_order has the key {name!r}, which is no op.{nearest(spelled, registry.op_names())}"
+                )
             orders.update(dict.fromkeys([*patterns, *(registry.overloads(op) if op else ())], names))
         return orders
 
@@ -129,7 +140,14 @@ class Selector:
         """Covers whatever could change the code that this selector leads to."""
         state = self.state
         entries = [
-            (each.name, each.device, each.unconditional, each.language, self._excluded(each), each.group == BUILTIN or self.fingerprint(each).digest)
+            (
+                each.name,
+                each.device,
+                each.unconditional,
+                each.language,
+                self._excluded(each),
+                each.group == BUILTIN or self.fingerprint(each).digest,
+            )
             for each in state.overrides
         ]
         return Fingerprint(repr(entries), vars(state.options), self.timed, state.convolution_precision).digest
@@ -174,11 +192,15 @@ class Selector:
                 usable.append(entry)
 
         def rank(entry: Override) -> int:
-            return min((names.index(name) for name in (entry.name.lower(), entry.group) if name in names), default=len(names))
+            return min(
+                (names.index(name) for name in (entry.name.lower(), entry.group) if name in names), default=len(names)
+            )
 
         movable = sorted([*(each for each in usable if not each.unconditional), OWN_LOWERING], key=rank)
         ordered = self._reordered(op, device, movable)
-        out += [Verdict(each.name, Loss.ORDER, "override_order_fn left it out") for each in movable if each not in ordered]
+        out += [
+            Verdict(each.name, Loss.ORDER, "override_order_fn left it out") for each in movable if each not in ordered
+        ]
         return [*(each for each in usable if each.unconditional), *ordered], out
 
     def _reordered(self, op: Any, device: torch.device, candidates: list[Override]) -> list[Override]:
@@ -188,7 +210,9 @@ class Selector:
         result = function(op, device.type, list(candidates))
         chosen = list(result) if isinstance(result, Iterable) else [result]
         if not all(each in candidates for each in chosen):
-            raise OptionError(f"override_order_fn {op_name(function)} must return some of its candidates, not {result!r}")
+            raise OptionError(
+                f"override_order_fn {op_name(function)} must return some of its candidates, not {result!r}"
+            )
         return list(dict.fromkeys([*chosen, OWN_LOWERING]))
 
     def choose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], source: str) -> tuple[Override, Decision]:

@@ -23,7 +23,7 @@ def token() -> Any:
     """Cheap to compare, and different after any change to its overrides or switches."""
     registry = _registry()
     state = [getattr(sys.modules["torch._native"], "aot_enabled", bool)(), getattr(registry, "_node_id_counter", 0)]
-    return state + [*map(tuple, vars(registry._filter_state).values())]
+    return [*state, *map(tuple, vars(registry._filter_state).values())]
 
 
 def _holds(node: Any, *args: Any, **kwargs: Any) -> bool:
@@ -65,7 +65,8 @@ def overrides() -> list[Override]:
                     group=NATIVE,
                     source=getattr(node.impl_fn, "__module__", None) or "",
                     targets=(op,),
-                    on_request=not unconditional and (getattr(node.impl_fn, "__module__", None) or "").startswith("torch."),
+                    on_request=not unconditional
+                    and (getattr(node.impl_fn, "__module__", None) or "").startswith("torch."),
                 )
             found.append(_wrapped[node_id])
     return found

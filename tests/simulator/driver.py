@@ -153,7 +153,9 @@ class Driver:
         assert list(size.block) == [32 * metadata.num_warps, 1, 1]
         assert metadata.shared == size.shared <= function.shared_limit
         # The binary, not our record of it, says how many parameters there are.
-        count = len(re.findall(r"^\s*\.param .*_param_\d+", function.compiled.asm["ptx"].split(".entry")[1].split(")")[0], re.M))
+        count = len(
+            re.findall(r"^\s*\.param .*_param_\d+", function.compiled.asm["ptx"].split(".entry")[1].split(")")[0], re.M)
+        )
         assert count == len(function.params) + 2
         raw = [ctypes.string_at(pointer, 8) for pointer in (ctypes.c_size_t * count).from_address(arguments)]
         source = function.compiled.src
@@ -216,7 +218,11 @@ class Driver:
 
 def _starts_with(address, binary):
     """Reads on only while the bytes agree, since the image's length is unknown."""
-    return all(ctypes.string_at(address + at, len(part)) == part for at in range(0, len(binary), 64) if (part := binary[at : at + 64]))
+    return all(
+        ctypes.string_at(address + at, len(part)) == part
+        for at in range(0, len(binary), 64)
+        if (part := binary[at : at + 64])
+    )
 
 
 class Pool(TorchDispatchMode):
@@ -239,7 +245,9 @@ class Pool(TorchDispatchMode):
         results = op(*args, **(kwargs or {}))
 
         def again():
-            for kept, new in zip(*map(torch.utils._pytree.tree_leaves, (results, op(*args, **(kwargs or {})))), strict=True):
+            for kept, new in zip(
+                *map(torch.utils._pytree.tree_leaves, (results, op(*args, **(kwargs or {})))), strict=True
+            ):
                 if kept is not None and kept.data_ptr() != new.data_ptr():
                     kept.copy_(new)
 

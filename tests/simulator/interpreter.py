@@ -110,7 +110,10 @@ def run(compiled, params, raw_arguments, grid):
     source = compiled.src
     function, names = source.fn.fn, source.fn.arg_names
     arguments = {names[path[0]]: value for path, value in source.constants.items()}
-    arguments.update((each.name, _argument(source.signature[each.name], raw)) for each, raw in zip(params, raw_arguments, strict=False))
+    arguments.update(
+        (each.name, _argument(source.signature[each.name], raw))
+        for each, raw in zip(params, raw_arguments, strict=False)
+    )
     with _interpreting(function):
         _builder.set_grid_dim(*grid)
         for index in itertools.product(*map(range, grid)):

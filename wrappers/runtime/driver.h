@@ -11,26 +11,26 @@
 
 namespace ix {
 
-#define IX_DRIVER_FUNCTIONS(X)     \
-  X(cuGetErrorString)              \
-  X(cuDeviceGet)                   \
-  X(cuDevicePrimaryCtxRetain)      \
-  X(cuCtxGetCurrent)               \
-  X(cuCtxSetCurrent)               \
-  X(cuModuleLoadData)              \
-  X(cuModuleGetFunction)           \
-  X(cuFuncSetAttribute)            \
-  X(cuLaunchKernelEx)              \
-  X(cuTensorMapEncodeTiled)        \
-  X(cuStreamCreate)                \
-  X(cuStreamIsCapturing)           \
-  X(cuStreamBeginCapture)          \
-  X(cuStreamEndCapture)            \
-  X(cuGraphGetNodes)               \
-  X(cuGraphInstantiateWithFlags)   \
+#define IX_DRIVER_FUNCTIONS(X)      \
+  X(cuGetErrorString)               \
+  X(cuDeviceGet)                    \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuCtxGetCurrent)                \
+  X(cuCtxSetCurrent)                \
+  X(cuModuleLoadData)               \
+  X(cuModuleGetFunction)            \
+  X(cuFuncSetAttribute)             \
+  X(cuLaunchKernelEx)               \
+  X(cuTensorMapEncodeTiled)         \
+  X(cuStreamCreate)                 \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamBeginCapture)           \
+  X(cuStreamEndCapture)             \
+  X(cuGraphGetNodes)                \
+  X(cuGraphInstantiateWithFlags)    \
   X(cuGraphExecKernelNodeSetParams) \
-  X(cuGraphLaunch)                 \
-  X(cuGraphExecDestroy)            \
+  X(cuGraphLaunch)                  \
+  X(cuGraphExecDestroy)             \
   X(cuGraphDestroy)
 
 // The header renames functions to their current versions by macro, so a name is expanded before it is quoted.
@@ -74,7 +74,8 @@ class Driver {
   // Streams are recycled rather than destroyed, because the host's allocator may still name them.
   CUstream take_stream(int device) {
     std::lock_guard lock(mutex_);
-    if (auto idle = idle_streams_.find(device); idle != idle_streams_.end()) return idle_streams_.extract(idle).mapped();
+    if (auto idle = idle_streams_.find(device); idle != idle_streams_.end())
+      return idle_streams_.extract(idle).mapped();
     CUstream stream;
     check(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
     return stream;

@@ -63,7 +63,8 @@ class Launch {
     kernel_ = &kernel;
     Word sizes[] = {words[0] * kernel.info->cluster, words[1], words[2]};
     for (int axis = 0; axis < 3; ++axis) {
-      if (sizes[axis] > INT32_MAX) throw std::runtime_error(std::string("the grid is too large for ") + kernel.info->entry);
+      if (sizes[axis] > INT32_MAX)
+        throw std::runtime_error(std::string("the grid is too large for ") + kernel.info->entry);
       grid_[axis] = static_cast<unsigned>(sizes[axis]);
     }
     size_t count = std::strlen(kernel.info->params), index = 0;
@@ -97,13 +98,15 @@ class Launch {
     }
     unsigned threads = info.threads, shared = info.shared_bytes;
     CUlaunchConfig config{grid_[0], grid_[1], grid_[2], threads, 1, 1, shared, stream, attributes, count};
-    driver.check(driver.cuLaunchKernelEx(&config, kernel_->function, pointers_.data(), nullptr), "launching ", info.entry);
+    driver.check(driver.cuLaunchKernelEx(&config, kernel_->function, pointers_.data(), nullptr), "launching ",
+                 info.entry);
   }
 
   void repoint(const Driver& driver, CUgraphExec graph, CUgraphNode node) {
     const KernelInfo& info = *kernel_->info;
     unsigned threads = info.threads, shared = info.shared_bytes;
-    CUDA_KERNEL_NODE_PARAMS params{kernel_->function, grid_[0], grid_[1], grid_[2], threads, 1, 1, shared, pointers_.data()};
+    CUDA_KERNEL_NODE_PARAMS params{kernel_->function, grid_[0], grid_[1], grid_[2], threads, 1, 1, shared,
+                                   pointers_.data()};
     driver.check(driver.cuGraphExecKernelNodeSetParams(graph, node, &params), "re-pointing ", info.entry);
   }
 

@@ -177,8 +177,8 @@ class TorchHost final : public Host {
   };
 
   static at::Tensor make(c10::Storage storage, c10::DispatchKeySet keys, const View& view, Word byte_offset) {
-    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                                 c10::scalarTypeToTypeMeta(view.dtype));
+    at::Tensor tensor =
+        at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(view.dtype));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, byte_offset / tensor.itemsize());
     return tensor;
   }
@@ -198,7 +198,8 @@ class TorchHost final : public Host {
 
   // Owns nothing: for an op that keeps no operand.
   at::Tensor transient(const View& view, char* address) const {
-    c10::Storage storage(c10::Storage::use_byte_size_t(), view.nbytes(), c10::DataPtr(address, platform_.device(view.device)));
+    c10::Storage storage(c10::Storage::use_byte_size_t(), view.nbytes(),
+                         c10::DataPtr(address, platform_.device(view.device)));
     return make(std::move(storage), keys(view), view, 0);
   }
 
@@ -211,7 +212,8 @@ class TorchHost final : public Host {
     if (view.whole) return held.tensor ? share(held.tensor) : held.owner;
     if (!held.tensor) return make(held.owner.toStorage(), keys(view), view, view.offset);
     Word start = held.tensor->storage_offset() * held.tensor->itemsize();
-    c10::DispatchKeySet lazy = held.tensor->key_set() & c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
+    c10::DispatchKeySet lazy =
+        held.tensor->key_set() & c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
     return make(held.tensor->storage(), keys(view) | lazy, view, start + view.offset);
   }
 
@@ -240,7 +242,8 @@ class TorchHost final : public Host {
         ++words;
         return at::Tensor();
       case kList: {
-        c10::TypePtr element = (type->kind() == c10::OptionalType::Kind ? type->containedType(0) : type)->containedType(0);
+        c10::TypePtr element =
+            (type->kind() == c10::OptionalType::Kind ? type->containedType(0) : type)->containedType(0);
         c10::impl::GenericList list(element);
         for (Word count = *words++; count > 0; --count) list.push_back(value(words, element, for_library));
         return list;

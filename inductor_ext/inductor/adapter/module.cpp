@@ -50,7 +50,8 @@ class Runner {
     program_ = static_cast<const Program*>(dlsym(library_.get(), "ix_program"));
     TORCH_CHECK(program_ && program_->abi_version == kAbiVersion, path, " is not a wrapper of this version");
     for (const OpInfo& op : program_->ops) {
-      ops_.push_back(std::string_view(op.name).starts_with("aten::") ? std::optional(TorchHost::find(op)) : std::nullopt);
+      ops_.push_back(std::string_view(op.name).starts_with("aten::") ? std::optional(TorchHost::find(op))
+                                                                     : std::nullopt);
     }
     for (PyObject* address : items(cpu_kernels)) cpu_kernels_.push_back(PyLong_AsVoidPtr(address));
     std::vector<Image> binaries;
@@ -212,8 +213,8 @@ PyObject* overlaps(PyObject*, PyObject* const* args, Py_ssize_t) {
       ++index;
     }
     std::sort(written.begin(), written.end(), [](Extent a, Extent b) { return a.begin < b.begin; });
-    bool found = std::adjacent_find(written.begin(), written.end(), [](Extent a, Extent b) { return b.begin < a.end; }) !=
-                 written.end();
+    bool found = std::adjacent_find(written.begin(), written.end(),
+                                    [](Extent a, Extent b) { return b.begin < a.end; }) != written.end();
     for (Extent extent : read) {
       auto next = std::partition_point(written.begin(), written.end(), [&](Extent a) { return a.end <= extent.begin; });
       found |= next != written.end() && next->begin < extent.end;
@@ -230,12 +231,9 @@ PyObject* counters(PyObject*, PyObject*) {
 }
 
 PyMethodDef functions[] = {
-    {"load", load, METH_VARARGS, nullptr},
-    {"start_gpu", start_gpu, METH_VARARGS, nullptr},
-    {"start_native", start_native, METH_O, nullptr},
-    {"overlaps", method(overlaps), METH_FASTCALL, nullptr},
-    {"counters", counters, METH_NOARGS, nullptr},
-    {},
+    {"load", load, METH_VARARGS, nullptr},           {"start_gpu", start_gpu, METH_VARARGS, nullptr},
+    {"start_native", start_native, METH_O, nullptr}, {"overlaps", method(overlaps), METH_FASTCALL, nullptr},
+    {"counters", counters, METH_NOARGS, nullptr},    {},
 };
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "inductor_ext_adapter", nullptr, -1, functions};
 

@@ -40,7 +40,8 @@ class TorchNativeCall final : public detail::NativeCall {
 
   void* allocate(TensorView& wanted, bool zeroed) override {
     c10::IntArrayRef sizes(wanted.sizes, wanted.rank);
-    auto options = c10::TensorOptions(static_cast<c10::ScalarType>(wanted.dtype)).device(platform_.device(wanted.device));
+    auto options =
+        c10::TensorOptions(static_cast<c10::ScalarType>(wanted.dtype)).device(platform_.device(wanted.device));
     at::Tensor& tensor = owned_.emplace_back(zeroed ? at::zeros(sizes, options) : at::empty(sizes, options));
     wanted = view(tensor);
     return &tensor;
@@ -58,8 +59,12 @@ class TorchNativeCall final : public detail::NativeCall {
 
  private:
   static TensorView view(const at::Tensor& tensor) {
-    return {tensor.data_ptr(), static_cast<DType>(tensor.scalar_type()), static_cast<int32_t>(tensor.get_device()),
-            static_cast<int32_t>(tensor.dim()), tensor.sizes().data(), tensor.strides().data()};
+    return {tensor.data_ptr(),
+            static_cast<DType>(tensor.scalar_type()),
+            static_cast<int32_t>(tensor.get_device()),
+            static_cast<int32_t>(tensor.dim()),
+            tensor.sizes().data(),
+            tensor.strides().data()};
   }
 
   TorchPlatform& platform_;
@@ -95,9 +100,10 @@ class NativeKernels {
     for (const at::Tensor& result : call.results) {
       c10::IntArrayRef sizes(shape, kind[2]);
       auto dtype = static_cast<c10::ScalarType>(kind[0]);
-      TORCH_CHECK(result.sizes() == sizes && result.scalar_type() == dtype && result.device() == platform.device(kind[1]),
-                  label, " returns ", result.scalar_type(), result.sizes(), " on ", result.device(), ", not ", dtype,
-                  sizes, " on ", platform.device(kind[1]));
+      TORCH_CHECK(
+          result.sizes() == sizes && result.scalar_type() == dtype && result.device() == platform.device(kind[1]),
+          label, " returns ", result.scalar_type(), result.sizes(), " on ", result.device(), ", not ", dtype, sizes,
+          " on ", platform.device(kind[1]));
       shape += 2 * kind[2];
       kind += 3;
     }

@@ -88,12 +88,12 @@ class TorchPlatform final : public Platform {
   Word library_state(void* stream) override {
     const at::Context& context = at::globalContext();
     Word state = workspaces_ ? workspaces_->fingerprint(stream) : 0;
-    for (Word setting : {Word(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
-                         Word(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)),
-                         Word(context.allowFP16ReductionCuBLAS()), Word(context.allowBF16ReductionCuBLAS()),
-                         Word(context.allowFP16AccumulationCuBLAS()), Word(context.userEnabledCuDNN()),
-                         Word(context.benchmarkCuDNN()), Word(context.deterministicCuDNN()),
-                         Word(context.deterministicAlgorithms())}) {
+    for (Word setting :
+         {Word(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
+          Word(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)),
+          Word(context.allowFP16ReductionCuBLAS()), Word(context.allowBF16ReductionCuBLAS()),
+          Word(context.allowFP16AccumulationCuBLAS()), Word(context.userEnabledCuDNN()), Word(context.benchmarkCuDNN()),
+          Word(context.deterministicCuDNN()), Word(context.deterministicAlgorithms())}) {
       state = static_cast<Word>(static_cast<uint64_t>(state) * 31 + setting);
     }
     return state;

@@ -16,8 +16,8 @@ namespace ix {
 class Workspaces {
  public:
   explicit Workspaces(void* library) {
-    for (const char* name : {"_ZN2at4cuda33cublas_handle_stream_to_workspaceEv",
-                             "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv"}) {
+    for (const char* name :
+         {"_ZN2at4cuda33cublas_handle_stream_to_workspaceEv", "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv"}) {
       if (void* getter = dlsym(library, name)) tables_.push_back(reinterpret_cast<Table* (*)()>(getter)());
     }
     for (const char* name : {"_ZN2at4cuda24getCurrentCUDABlasHandleEv", "_ZN2at4cuda24getCurrentCUDABlasHandleEb"}) {

@@ -16,7 +16,9 @@ _MATMULS = (aten.mm.default, aten.addmm.default)
 _CONVOLUTION = (aten.convolution.default,)
 
 
-def _builtin(name: str, targets: tuple[Any, ...], function: Any = None, cond: Callable[..., bool] | None = None, **more: Any) -> Override:
+def _builtin(
+    name: str, targets: tuple[Any, ...], function: Any = None, cond: Callable[..., bool] | None = None, **more: Any
+) -> Override:
     op = targets[0] if targets else None
     return Override(f"{BUILTIN}_{name}", op, function, ("cuda",), cond, group=BUILTIN, targets=targets, **more)
 

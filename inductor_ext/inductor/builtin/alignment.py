@@ -19,8 +19,12 @@ def _padding(x: torch.Tensor, weight: torch.Tensor) -> list[int]:
 
 
 def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
-    *bias, x, weight = operands
-    if (alpha, beta) != (1, 1) or x.dtype not in templates.HALF or not all(isinstance(n, int) for n in (*x.shape, *weight.shape)):
+    x, weight = operands[-2:]
+    if (
+        (alpha, beta) != (1, 1)
+        or x.dtype not in templates.HALF
+        or not all(isinstance(n, int) for n in (*x.shape, *weight.shape))
+    ):
         return False
     sizes = (*x.shape, weight.shape[1])
     return 2 * x.numel() * sizes[2] >= _LARGE_FLOPS and min(sizes) >= _LEAST_REUSE and any(_padding(x, weight))

@@ -16,7 +16,10 @@ from . import templates
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
 
-foreign.library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor", tags=(torch.Tag.flexible_layout,))
+foreign.library.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor",
+    tags=(torch.Tag.flexible_layout,),
+)
 OP = torch.ops.inductor_ext.attention.default
 
 _SMALL_FLOPS = 2e9
@@ -30,48 +33,110 @@ def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torc
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
-def applies(q: Any, k: Any, v: Any, mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False) -> bool:
+def applies(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> bool:
     """The number of keys may be dynamic."""
     operands = [each for each in (q, k, v, mask) if each is not None]
-    if dropout_p or (torch.is_grad_enabled() and any(each.requires_grad for each in operands)) or free_unbacked_symbols(operands):
+    if (
+        dropout_p
+        or (torch.is_grad_enabled() and any(each.requires_grad for each in operands))
+        or free_unbacked_symbols(operands)
+    ):
         return False
-    if {q.dim(), k.dim(), v.dim()} != {4} or q.dtype not in templates.FLOATS or not isinstance(scale, float | int | None):
+    if (
+        {q.dim(), k.dim(), v.dim()} != {4}
+        or q.dtype not in templates.FLOATS
+        or not isinstance(scale, float | int | None)
+    ):
         return False
     fixed = (*q.shape, *k.shape[:2], *v.shape[:2], v.shape[3])
     if not all(isinstance(n, int) and n for n in fixed) or k.shape[:2] != v.shape[:2] or k.shape[0] != q.shape[0]:
         return False
     keys = k.shape[2]
-    if max(q.shape[3], v.shape[3]) > 256 or q.shape[1] % k.shape[1] or not statically_known_true(keys > 0) or not templates.has_matrix_units(q):
+    if (
+        max(q.shape[3], v.shape[3]) > 256
+        or q.shape[1] % k.shape[1]
+        or not statically_known_true(keys > 0)
+        or not templates.has_matrix_units(q)
+    ):
         return False
     reaches = (templates.reach(each.shape, each.stride()) for each in operands)
     if any(isinstance(each, int) and each >= templates.INDEX_LIMIT for each in reaches):
         return False
     if q.shape[1] // k.shape[1] * q.shape[2] <= _FEW_ROWS:
         return True
-    return isinstance(keys, int) and 4 * q.numel() * keys <= (_SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOPS_WITHOUT_MATRIX_UNITS)
+    return isinstance(keys, int) and 4 * q.numel() * keys <= (
+        _SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOPS_WITHOUT_MATRIX_UNITS
+    )
 
 
-def compute(q: Any, k: Any, v: Any, mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False) -> Any:
-    return torch.ops.inductor_ext.attention(q, k, v, mask, is_causal, 1 / math.sqrt(q.shape[3]) if scale is None else scale)
+def compute(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    return torch.ops.inductor_ext.attention(
+        q, k, v, mask, is_causal, 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    )
 
 
 @register_lowering(OP, type_promotion_kind=None)
 def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
     inputs = {"Q": templates.in_memory(q), "K": templates.in_memory(k), "V": templates.in_memory(v)}
-    (batch, heads, queries, d), kv_heads, keys, dv = map(int, q.get_size()), int(k.get_size()[1]), k.get_size()[2], int(v.get_size()[3])
+    (batch, heads, queries, d), kv_heads, keys, dv = (
+        map(int, q.get_size()),
+        int(k.get_size()[1]),
+        k.get_size()[2],
+        int(v.get_size()[3]),
+    )
     if mask is not None:
-        inputs["MASK"] = templates.in_memory(lowerings[aten.expand](ir.TensorBox(templates.in_memory(mask)), [batch, heads, queries, keys]))
+        inputs["MASK"] = templates.in_memory(
+            lowerings[aten.expand](ir.TensorBox(templates.in_memory(mask)), [batch, heads, queries, keys])
+        )
     device, dtype, group = q.get_device(), q.get_dtype(), heads // kv_heads
     machine = templates.machine(device)
     block_d, block_dv = (max(16, tiles.power_of_two(each)) for each in (d, dv))
     typical = V.graph.sizevars.optimization_hint(keys)
     planned = typical if keys.is_number else max(typical, 1024)  # a cache that is growing
-    tile = tiles.attention_tile(batch * kv_heads, group * queries, planned, max(block_d, block_dv), dtype.itemsize, machine)
+    tile = tiles.attention_tile(
+        batch * kv_heads, group * queries, planned, max(block_d, block_dv), dtype.itemsize, machine
+    )
     kind = 0 if mask is None else 1 if mask.get_dtype() == torch.bool else 2
     skip = bool(kind) and batch * kv_heads * typical * (d + dv) * dtype.itemsize > _SKIP_BYTES
     names = ["Q", "K", "V", "MASK" if kind else "Q"]
     layouts = ", ".join(f"({{{{stride({name!r})}}}})" for name in names)
-    constants = (kv_heads, group, queries, d, dv, scale, causal, kind, skip, tile.rows, tile.columns, block_d, block_dv, tile.splits, machine.hopper)
+    constants: tuple[Any, ...] = (
+        kv_heads,
+        group,
+        queries,
+        d,
+        dv,
+        scale,
+        causal,
+        kind,
+        skip,
+        tile.rows,
+        tile.columns,
+        block_d,
+        block_dv,
+        tile.splits,
+        machine.hopper,
+    )
     body = [
         "result, top, weight, batch, query, head, column, real = "
         f"attention_tile({', '.join(names)}, {layouts}, {{{{size('K', 2)}}}}, {str(constants)[1:]}",
@@ -82,9 +147,13 @@ def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any
     grid = (batch * kv_heads, tiles.ceil_div(group * queries, tile.rows), tile.splits)
     layout = ir.FixedLayout(device, dtype, [rows, dv])
     if tile.splits == 1:
-        result = templates.launch("attention.attention_tile", inputs, body, layout, ("row", "column"), shape, grid, tile)
+        result = templates.launch(
+            "attention.attention_tile", inputs, body, layout, ("row", "column"), shape, grid, tile
+        )
     else:
-        statistics = templates.in_memory(empty_strided([rows, tile.splits, 2], None, dtype=torch.float32, device=device))
+        statistics = templates.in_memory(
+            empty_strided([rows, tile.splits, 2], None, dtype=torch.float32, device=device)
+        )
         body += [
             "split = tl.program_id(2) + 0 * row",
             f"tl.store(STATISTICS + (row * {tile.splits} + split) * 2, top, real)",
@@ -92,9 +161,28 @@ def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any
         ]
         partial = ir.FixedLayout(device, torch.float32, [rows, tile.splits, dv])
         inputs["STATISTICS"] = statistics
-        totals = templates.launch("attention.attention_tile", inputs, body, partial, ("row", "split", "column"), shape, grid, tile, [statistics])
+        totals = templates.launch(
+            "attention.attention_tile",
+            inputs,
+            body,
+            partial,
+            ("row", "split", "column"),
+            shape,
+            grid,
+            tile,
+            [statistics],
+        )
         constants = (rows, dv, tile.splits, 1, tiles.power_of_two(tile.splits), block_dv, machine.hopper)
         body = [f"result, row, column, inside = join_splits(TOTALS, STATISTICS, {str(constants)[1:]}"]
         inputs = {"TOTALS": templates.in_memory(totals), "STATISTICS": statistics}
-        result = templates.launch("attention.join_splits", inputs, body, layout, ("row", "column"), (1, block_dv), (rows, 1, 1), tiles.Tile(1, block_dv, 1, warps=1))
+        result = templates.launch(
+            "attention.join_splits",
+            inputs,
+            body,
+            layout,
+            ("row", "column"),
+            (1, block_dv),
+            (rows, 1, 1),
+            tiles.Tile(1, block_dv, 1, warps=1),
+        )
     return lowerings[aten.permute](lowerings[aten.view](result, [batch, queries, heads, dv]), [0, 2, 1, 3])

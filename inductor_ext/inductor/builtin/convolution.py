@@ -34,7 +34,9 @@ def _output_size(size: Pair, kernel: Pair, stride: Pair, padding: Pair, dilation
     return tuple((size[n] + 2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1) // stride[n] + 1 for n in (0, 1))
 
 
-def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any) -> torch.Tensor:
+def _fake(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any
+) -> torch.Tensor:
     size = _output_size(x.shape[2:], weight.shape[2:], stride, padding, dilation)
     return x.new_empty(x.shape[0], *size, weight.shape[0]).permute(0, 3, 1, 2)
 
@@ -43,7 +45,9 @@ for _name in ("convolution", "depthwise"):
     torch.library.register_fake(f"inductor_ext::{_name}", _fake, lib=foreign.library)
 
 
-def _multiplications(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, transposed: bool) -> float:
+def _multiplications(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, transposed: bool
+) -> float:
     """Infinite for a convolution that these kernels do not take."""
     known = all(isinstance(n, int) for n in (*stride, *padding, *dilation)) and templates.is_static(x, weight, bias)
     if transposed or x.dim() != 4 or x.dtype not in templates.FLOATS or not known:
@@ -52,28 +56,60 @@ def _multiplications(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: P
     return x.shape[0] * height * width * weight.numel()
 
 
-def applies(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, transposed: bool, _: Pair, groups: int) -> bool:
+def applies(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    transposed: bool,
+    _: Pair,
+    groups: int,
+) -> bool:
     plain_float = x.dtype == torch.float32 and not templates.allows_tf32(x.dtype, "conv")
     limit = _SMALL_FLOPS_WITHOUT_MATRIX_UNITS if plain_float else _SMALL_FLOPS / (1 if x.shape[1] % 8 == 0 else 4)
-    return groups == 1 and 2 * _multiplications(x, weight, bias, stride, padding, dilation, transposed) <= limit and templates.has_matrix_units(x)
+    return (
+        groups == 1
+        and 2 * _multiplications(x, weight, bias, stride, padding, dilation, transposed) <= limit
+        and templates.has_matrix_units(x)
+    )
 
 
-def compute(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any) -> torch.Tensor:
-    return torch.ops.inductor_ext.convolution(x, weight, bias, *_pairs(stride, padding, dilation), templates.allows_tf32(x.dtype, "conv"))
+def compute(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any
+) -> torch.Tensor:
+    return torch.ops.inductor_ext.convolution(
+        x, weight, bias, *_pairs(stride, padding, dilation), templates.allows_tf32(x.dtype, "conv")
+    )
 
 
-def is_small_depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, transposed: bool, _: Pair, groups: int) -> bool:
+def is_small_depthwise(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    transposed: bool,
+    _: Pair,
+    groups: int,
+) -> bool:
     small = _multiplications(x, weight, bias, stride, padding, dilation, transposed) <= _SMALL_DEPTHWISE
     return small and 1 < groups == x.shape[1] == weight.shape[0] and weight[0].numel() <= 49
 
 
-def compute_depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any) -> torch.Tensor:
+def compute_depthwise(
+    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any
+) -> torch.Tensor:
     return torch.ops.inductor_ext.depthwise(x, weight, bias, *_pairs(stride, padding, dilation))
 
 
 def _channels_last(node: Any) -> Any:
     _, channels, height, width = node.get_size()
-    return templates.in_memory(ir.ExternKernel.require_exact_strides(node, [height * width * channels, 1, width * channels, channels]))
+    return templates.in_memory(
+        ir.ExternKernel.require_exact_strides(node, [height * width * channels, 1, width * channels, channels])
+    )
 
 
 @register_lowering(torch.ops.inductor_ext.convolution.default, type_promotion_kind=None)
@@ -84,10 +120,24 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
     (batch, channels, *size), (n, _, *kernel) = (map(int, each.get_size()) for each in (x, weight))
     out = _output_size(size, kernel, stride, padding, dilation)
     m, k, machine = batch * out[0] * out[1], channels * kernel[0] * kernel[1], templates.machine(x.get_device())
-    tile = tiles.matrix_tile(m, n, k, 1, x.get_dtype().itemsize, machine, joining=matmul.cost_of_joining(), run=channels)
+    tile = tiles.matrix_tile(
+        m, n, k, 1, x.get_dtype().itemsize, machine, joining=matmul.cost_of_joining(), run=channels
+    )
     shapes = map(tuple, (size, out, kernel, stride, padding, dilation))
-    constants = (*matmul.prefetched([inputs["W"]]), m, n, channels, *shapes, bias is not None, tf32, *tile[:4], machine.hopper)
-    body = [f"result, row, column, inside = convolution_tile(X, W, {'W' if bias is None else 'BIAS'}, {str(constants)[1:]}"]
+    constants = (
+        *matmul.prefetched([inputs["W"]]),
+        m,
+        n,
+        channels,
+        *shapes,
+        bias is not None,
+        tf32,
+        *tile[:4],
+        machine.hopper,
+    )
+    body = [
+        f"result, row, column, inside = convolution_tile(X, W, {'W' if bias is None else 'BIAS'}, {str(constants)[1:]}"
+    ]
     grid = (tiles.ceil_div(m, tile.rows), tiles.ceil_div(n, tile.columns), tile.splits)
     pixels = matmul.finish("matmul.convolution_tile", inputs, body, (m, n), grid, tile)
     return lowerings[aten.permute](lowerings[aten.view](pixels, [batch, *out, n]), [0, 3, 1, 2])
@@ -111,7 +161,9 @@ def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair
             inside = ops.constant(True, torch.bool)
             for n in (n for n in (0, 1) if padding[n]):
                 position = ops.index_expr(at[n], torch.int32)
-                inside &= ops.ge(position, ops.constant(0, torch.int32)) & ops.lt(position, ops.constant(size[n], torch.int32))
+                inside &= ops.ge(position, ops.constant(0, torch.int32)) & ops.lt(
+                    position, ops.constant(size[n], torch.int32)
+                )
             value = ops.masked(inside, lambda at=at: load([image, channel, *at]), 0.0)
             total += wide(value) * wide(load_weight([channel, sympy.S.Zero, *map(sympy.Integer, tap)]))
         return ops.to_dtype(total, x.get_dtype())

@@ -1,6 +1,10 @@
-"""Folds a gate, sibling products, a norm and a prefetch into the built-in matmul. Each function yields the nodes that it made."""
+"""Folds a gate, sibling products, a norm and a prefetch into the built-in matmul.
+
+Each function yields the nodes that it made or changed.
+"""
 
 import collections
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -50,7 +54,10 @@ def _emit(graph: Graph, like: Node, target: Any, *args: Any, **kwargs: Any) -> N
     node = graph.call_function(target, args, kwargs)
     values, named = torch.fx.node.map_arg((args, kwargs), _value)
     with _value(like).fake_mode:
-        node.meta.update({key: value for key, value in like.meta.items() if key not in ("tensor_meta", "eager_input_vals")}, val=target(*values, **named))
+        node.meta.update(
+            {key: value for key, value in like.meta.items() if key not in ("tensor_meta", "eager_input_vals")},
+            val=target(*values, **named),
+        )
     return node
 
 
@@ -72,7 +79,9 @@ def _families(graph: Graph) -> Iterator[list[Node]]:
         given = _arguments(node)
         if len(given["weights"]) == 1:
             weight = _value(given["weights"][0])
-            families[_unshaped(given["x"]), _value(given["x"]).shape, weight.stride(), len(given["biases"]), given["tf32"]].append(node)
+            families[
+                _unshaped(given["x"]), _value(given["x"]).shape, weight.stride(), len(given["biases"]), given["tf32"]
+            ].append(node)
     return (family for family in families.values() if len(family) > 1)
 
 
@@ -110,13 +119,19 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
     while pending and len(formulas) < 32:
         node = pending.pop(0)
         value = _value(node)
-        known = isinstance(value, torch.Tensor) and all(each in formulas and _value(each).numel() == value.numel() for each in node.all_input_nodes)
+        known = isinstance(value, torch.Tensor) and all(
+            each in formulas and _value(each).numel() == value.numel() for each in node.all_input_nodes
+        )
         if not known or node.kwargs.keys() - {"memory_format"}:
             return None
         if node.target in _RESHAPES or _is_cast(node):
             formulas[node] = formulas[node.args[0]]
-        elif node.target in _TRITON and all(isinstance(each, Node) or (isinstance(each, int | float) and math.isfinite(each)) for each in node.args):
-            formulas[node] = _TRITON[node.target].format(*(formulas[each] if isinstance(each, Node) else float(each) for each in node.args))
+        elif node.target in _TRITON and all(
+            isinstance(each, Node) or (isinstance(each, int | float) and math.isfinite(each)) for each in node.args
+        ):
+            formulas[node] = _TRITON[node.target].format(
+                *(formulas[each] if isinstance(each, Node) else float(each) for each in node.args)
+            )
         elif node.target is aten.pow.Tensor_Scalar and node.args[1] in (2, 3):
             formulas[node] = "(" + " * ".join([formulas[node.args[0]]] * int(node.args[1])) + ")"
         else:
@@ -130,12 +145,18 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
 
 def gates(graph: Graph) -> Iterator[Node]:
     for family in _families(graph):
-        for pair in zip(family, family[1:], strict=False):
-            if all(node.users for node in pair) and _value(pair[0]).shape == _value(pair[1]).shape and (found := _gate(*pair)):
+        for pair in itertools.pairwise(family):
+            if (
+                all(node.users for node in pair)
+                and _value(pair[0]).shape == _value(pair[1]).shape
+                and (found := _gate(*pair))
+            ):
                 end, formula = found
                 if merged := _merged(graph, list(pair), gate=formula):
                     with graph.inserting_before(end):
-                        end.replace_all_uses_with(_emit(graph, end, aten.reshape.default, merged, list(_value(end).shape)))
+                        end.replace_all_uses_with(
+                            _emit(graph, end, aten.reshape.default, merged, list(_value(end).shape))
+                        )
                     yield merged
     graph.eliminate_dead_code()
 
@@ -143,10 +164,12 @@ def gates(graph: Graph) -> Iterator[Node]:
 def _keeps_its_own_memory(node: Node) -> bool:
     """A result that leaves the graph, or is addressed by raw strides, cannot become a slice of a wider one."""
     return any(
-        user.op == "output" or "as_strided" in str(user.target) or not isinstance(user.target, torch._ops.OpOverload | type(operator.getitem))
+        user.op == "output"
+        or "as_strided" in str(user.target)
+        or not isinstance(user.target, torch._ops.OpOverload | type(operator.getitem))
         or ((getattr(user.target, "is_view", True) or user.target in _RESHAPES) and _keeps_its_own_memory(user))
         for user in node.users
-    )  # fmt: skip
+    )
 
 
 def siblings(graph: Graph) -> Iterator[Node]:
@@ -166,12 +189,20 @@ def siblings(graph: Graph) -> Iterator[Node]:
 
 def _factors(node: Any) -> list[Any]:
     node = _unshaped(node, casts=True)
-    return [each for arg in node.args for each in _factors(arg)] if getattr(node, "target", None) is aten.mul.Tensor else [node]
+    return (
+        [each for arg in node.args for each in _factors(arg)]
+        if getattr(node, "target", None) is aten.mul.Tensor
+        else [node]
+    )
 
 
 def _operands(node: Any, target: Any) -> tuple[Any, ...] | None:
     node = _unshaped(node, casts=True)
-    return tuple(node.args) if isinstance(node, Node) and node.target is target and node.kwargs.get("alpha", 1) == 1 else None
+    return (
+        tuple(node.args)
+        if isinstance(node, Node) and node.target is target and node.kwargs.get("alpha", 1) == 1
+        else None
+    )
 
 
 def _over_the_row(node: Node) -> bool:
@@ -189,7 +220,11 @@ def _normalisation(factor: Any) -> tuple[int, Node, float, Node] | None:
         power = _operands(statistic.args[0], aten.pow.Tensor_Scalar)
         squared = [_unshaped(power[0], casts=True)] * 2 if power and power[1] == 2 else _factors(statistic.args[0])
         return (1, squared[0], terms[1], statistic) if len(squared) == 2 and squared[0] is squared[1] else None
-    if statistic.target is operator.getitem and statistic.args[1] == 0 and (moments := statistic.args[0]).target is aten.var_mean.correction:
+    if (
+        statistic.target is operator.getitem
+        and statistic.args[1] == 0
+        and (moments := statistic.args[0]).target is aten.var_mean.correction
+    ):
         if _over_the_row(moments) and moments.kwargs.get("correction") == 0:
             return 2, _unshaped(moments.args[0], casts=True), terms[1], moments
     return None
@@ -201,7 +236,12 @@ def _norm(x: Node) -> dict[str, Any] | None:
 
     def is_row(node: Any) -> bool:
         value = _value(node)
-        return isinstance(value, torch.Tensor) and value.dtype in templates.FLOATS and value.dim() > 0 and value.numel() == value.shape[-1] == width
+        return (
+            isinstance(value, torch.Tensor)
+            and value.dtype in templates.FLOATS
+            and value.dim() > 0
+            and value.numel() == value.shape[-1] == width
+        )
 
     scaled, shift = _operands(x, aten.add.Tensor) or (x, None)
     factors = _factors(scaled)
@@ -215,7 +255,11 @@ def _norm(x: Node) -> dict[str, Any] | None:
         if kind == 1:
             return factor is row
         centred = _operands(factor, aten.sub.Tensor)
-        return bool(centred) and _unshaped(centred[0], casts=True) is row and _operands(centred[1], operator.getitem) == (statistic, 1)  # type: ignore[index]
+        return (
+            centred is not None
+            and _unshaped(centred[0], casts=True) is row
+            and _operands(centred[1], operator.getitem) == (statistic, 1)
+        )
 
     subject = next(filter(is_the_row, factors), None)
     if subject is None or _value(scale).numel() != 1 or not is_row(row) or _value(row).dtype != _value(x).dtype:
@@ -223,14 +267,22 @@ def _norm(x: Node) -> dict[str, Any] | None:
     factors.remove(subject)
     if len(factors) > 1 or not all(map(is_row, factors)):
         return None
-    return {"x": row, "norm": kind, "epsilon": epsilon, "gain": factors[0] if factors else None, "shift": _unshaped(shift, casts=True)}
+    return {
+        "x": row,
+        "norm": kind,
+        "epsilon": epsilon,
+        "gain": factors[0] if factors else None,
+        "shift": _unshaped(shift, casts=True),
+    }
 
 
 def norms(graph: Graph) -> Iterator[Node]:
     for node in _products(graph):
         given = _arguments(node)
         shape = _value(given["x"]).shape
-        if matmul.is_vector_product(*shape, _value(given["weights"][0]).stride()) and (norm := _norm(given["x"])):
+        if matmul.is_vector_product(shape[0], shape[1], _value(given["weights"][0]).stride()) and (
+            norm := _norm(given["x"])
+        ):
             with graph.inserting_before(node):
                 norm["x"] = _emit(graph, node, aten.reshape.default, norm["x"], list(shape))
             given |= norm

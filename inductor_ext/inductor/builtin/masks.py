@@ -31,15 +31,30 @@ def _constant(mask: Node) -> torch.Tensor | None:
     """The value of a node that no input reaches, computed on the CPU."""
 
     def on_cpu(value: Any) -> Any:
-        return torch.device("cpu") if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith("cuda")) else value
+        return (
+            torch.device("cpu")
+            if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith("cuda"))
+            else value
+        )
 
     @functools.cache
     def run(node: Node) -> Any:
         example = value_of(node)
-        if node.op not in ("call_function", "call_method") or not isinstance(example, torch.Tensor) or example._version or example.numel() > _LARGEST_MASK:
+        if (
+            node.op not in ("call_function", "call_method")
+            or not isinstance(example, torch.Tensor)
+            or example._version
+            or example.numel() > _LARGEST_MASK
+        ):
             raise NotImplementedError(node)
-        args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), lambda each: run(each) if isinstance(each, Node) else on_cpu(each))
-        return getattr(args[0], node.target)(*args[1:], **kwargs) if node.op == "call_method" else node.target(*args, **kwargs)
+        args, kwargs = torch.fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda each: run(each) if isinstance(each, Node) else on_cpu(each)
+        )
+        return (
+            getattr(args[0], node.target)(*args[1:], **kwargs)
+            if node.op == "call_method"
+            else node.target(*args, **kwargs)
+        )
 
     with contextlib.suppress(Exception), _disable_current_modes(), _Deterministic():
         return run(mask)
@@ -57,7 +72,11 @@ def _kind(mask: Node, queries: int, keys: int) -> str | None:
         if allowed.all():
             return "none"
         hides = value.dtype == torch.bool or (allowed | (value <= torch.finfo(value.dtype).min)).all()
-        return "causal" if hides and queries == keys and (allowed == torch.ones(queries, keys, dtype=torch.bool).tril()).all() else None
+        return (
+            "causal"
+            if hides and queries == keys and (allowed == torch.ones(queries, keys, dtype=torch.bool).tril()).all()
+            else None
+        )
 
 
 def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
@@ -66,12 +85,27 @@ def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
     repeated, original = value_of(node), value_of(source)
     if not isinstance(original, torch.Tensor) or repeated.dim() != 4 or not patterns.undisturbed(node, user):
         return None
-    if name_of(node) in ("reshape", "view", "flatten") and original.dim() == 5 and isinstance(original.stride(2), int) and original.stride(2) == 0:
+    if (
+        name_of(node) in ("reshape", "view", "flatten")
+        and original.dim() == 5
+        and isinstance(original.stride(2), int)
+        and original.stride(2) == 0
+    ):
         merged = (original.shape[0], original.shape[1] * original.shape[2], *original.shape[3:])
-        return (source, original.shape[2]) if torch.fx.experimental.symbolic_shapes.statically_known_true(torch.fx.experimental.symbolic_shapes.sym_eq(tuple(repeated.shape), merged)) else None
+        return (
+            (source, original.shape[2])
+            if torch.fx.experimental.symbolic_shapes.statically_known_true(
+                torch.fx.experimental.symbolic_shapes.sym_eq(tuple(repeated.shape), merged)
+            )
+            else None
+        )
     if name_of(node) == "repeat_interleave" and original.dim() == 4:
         given = dict(zip(("repeats", "dim"), node.args[1:], strict=False)) | node.kwargs
-        return (source, given["repeats"]) if isinstance(given.get("repeats"), int) and given.get("dim") in (1, -3) else None
+        return (
+            (source, given["repeats"])
+            if isinstance(given.get("repeats"), int) and given.get("dim") in (1, -3)
+            else None
+        )
     return None
 
 
@@ -91,23 +125,46 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernel: O
         original = dict(zip(_NAMES, node.args, strict=False)) | node.kwargs
         given = dict(original)
         q, k, v = (value_of(given[name]) for name in _NAMES[:3])
-        if q is None or type(q) is not torch._subclasses.FakeTensor or not selector.allows(entry, SDPA, device_of([q], {})):
+        if (
+            q is None
+            or type(q) is not torch._subclasses.FakeTensor
+            or not selector.allows(entry, SDPA, device_of([q], {}))
+        ):
             continue
         mask = given.get("attn_mask")
-        if mask is not None and not given.get("is_causal") and isinstance(q.shape[-2], int) and isinstance(k.shape[-2], int):
+        if (
+            mask is not None
+            and not given.get("is_causal")
+            and isinstance(q.shape[-2], int)
+            and isinstance(k.shape[-2], int)
+        ):
             if kind := kinds(mask, q.shape[-2], k.shape[-2]):
                 given.update(attn_mask=None, is_causal=kind == "causal")
         mask = given.get("attn_mask")
         values = {name: value_of(each) for name, each in given.items()}
-        ours = selector.allows(kernel, SDPA, device_of([q], {})) and kernel.cond(q, k, v, *map(values.get, _NAMES[3:]), scale=values.get("scale"))  # type: ignore[misc]
+        ours = selector.allows(kernel, SDPA, device_of([q], {})) and kernel.cond(
+            q, k, v, *map(values.get, _NAMES[3:]), scale=values.get("scale")
+        )  # type: ignore[misc]
         # Of torch's kernels only flash attention is sure to take grouped heads; the fallback is far slower than a copy.
-        flash = mask is None and q.dtype in templates.HALF and q.dim() == 4 and q.shape[3] == v.shape[3] <= 256 and templates.has_matrix_units(q)
+        flash = (
+            mask is None
+            and q.dtype in templates.HALF
+            and q.dim() == 4
+            and q.shape[3] == v.shape[3] <= 256
+            and templates.has_matrix_units(q)
+        )
         sources = [_ungrouped(given[name], node) for name in ("key", "value")]
         if (ours or flash) and sources[0] and sources[1] and sources[0][1] == sources[1][1]:
             for name, (source, _) in zip(("key", "value"), sources, strict=True):  # type: ignore[misc]
                 given[name] = _emit(node, torch.select, source, 2, 0) if value_of(source).dim() == 5 else source
             given["enable_gqa"] = True
-        if mask is not None and not ours and value_of(mask).dim() and isinstance(value_of(mask).stride(-1), int) and value_of(mask).stride(-1) != 1:
+        if (
+            mask is not None
+            and not ours
+            and value_of(mask).dim()
+            and isinstance(value_of(mask).stride(-1), int)
+            and value_of(mask).stride(-1) != 1
+        ):
             # The fused kernels refuse such a mask, and torch would fall back to float32 products.
             given["attn_mask"] = _emit(node, torch.Tensor.contiguous, mask)
         if given != original:

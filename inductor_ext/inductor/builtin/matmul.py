@@ -34,7 +34,9 @@ _LAUNCH = 1.3  # microseconds
 
 
 @torch.library.register_fake(OP, lib=foreign.library)
-def _fake(x: torch.Tensor, weights: list[torch.Tensor], biases: Any, tf32: bool, gate: str = "", *rest: Any, **more: Any) -> torch.Tensor:
+def _fake(
+    x: torch.Tensor, weights: list[torch.Tensor], biases: Any, tf32: bool, gate: str = "", *rest: Any, **more: Any
+) -> torch.Tensor:
     return x.new_empty(x.shape[0], weights[0].shape[1] if gate else sum(each.shape[1] for each in weights))
 
 
@@ -43,7 +45,7 @@ def is_vector_product(m: int, k: int, weight_strides: Sequence[int]) -> bool:
 
 
 def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
-    *bias, x, weight = operands
+    x, weight = operands[-2:]
     if (alpha, beta) != (1, 1) or x.dtype not in templates.FLOATS or not templates.is_static(*operands):
         return False
     (m, k), n = x.shape, weight.shape[1]
@@ -56,7 +58,9 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     if x.dtype == torch.float32 and not templates.allows_tf32(x.dtype, "matmul"):
         return 2 * m * n * k <= _SMALL_FLOPS_WITHOUT_MATRIX_UNITS
     vectorised = all(1 in each.stride() and max(each.stride()) % 16 == 0 for each in (x, weight))
-    return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (vectorised and m <= _FEW_ROWS and x.dtype != torch.float32)
+    return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (
+        vectorised and m <= _FEW_ROWS and x.dtype != torch.float32
+    )
 
 
 def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
@@ -77,7 +81,11 @@ def cost_of_joining() -> float:
     for user in pending:
         if user.target in (aten.var_mean.correction, aten.mean.dim):
             norms += 1
-        elif isinstance(user.target, torch._ops.OpOverload) and (torch.Tag.pointwise in user.target.tags or user.target.is_view or user.target.namespace == "prims") and len(pending) < 32:
+        elif (
+            isinstance(user.target, torch._ops.OpOverload)
+            and (torch.Tag.pointwise in user.target.tags or user.target.is_view or user.target.namespace == "prims")
+            and len(pending) < 32
+        ):
             pending += user.users
     return 0.0 if norms else _LAUNCH
 
@@ -107,33 +115,75 @@ def prefetched(weights: Sequence[Any]) -> tuple[int, ...]:
 
 
 @register_lowering(OP, type_promotion_kind=None)
-def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str = "", norm: int = 0, epsilon: float = 0.0, gain: Any = None, shift: Any = None, ahead: Any = None) -> Any:
+def _lower(
+    x: Any,
+    weights: list[Any],
+    biases: list[Any],
+    tf32: bool,
+    gate: str = "",
+    norm: int = 0,
+    epsilon: float = 0.0,
+    gain: Any = None,
+    shift: Any = None,
+    ahead: Any = None,
+) -> Any:
     x, weights = templates.in_memory(x), [templates.in_memory(each) for each in weights]
     (m, k), widths = map(int, x.get_size()), tuple(int(each.get_size()[1]) for each in weights)
     layouts = {tuple(templates.strides(each)) for each in weights}
-    if len(layouts) > 1 or (norm and next(iter(layouts))[0] != 1):  # computed weights, laid out otherwise than was traced
-        weights = [templates.in_memory(ir.ExternKernel.require_exact_strides(ir.TensorBox(each), [1, k])) for each in weights]
+    if len(layouts) > 1 or (
+        norm and next(iter(layouts))[0] != 1
+    ):  # computed weights, laid out otherwise than was traced
+        weights = [
+            templates.in_memory(ir.ExternKernel.require_exact_strides(ir.TensorBox(each), [1, k])) for each in weights
+        ]
     vectors = {f"B{n}": each for n, each in enumerate(biases)} | {"GAIN": gain, "SHIFT": shift}
     inputs = {"X": x, **{f"W{n}": each for n, each in enumerate(weights)}}
-    inputs |= {name: templates.in_memory(ir.ExternKernel.require_contiguous(each)) for name, each in vectors.items() if each is not None}
+    inputs |= {
+        name: templates.in_memory(ir.ExternKernel.require_contiguous(each))
+        for name, each in vectors.items()
+        if each is not None
+    }
     device, dtype = x.get_device(), x.get_dtype()
     machine, together = templates.machine(device), 2 if gate else 1
     (x_m, x_k), (w_k, w_n) = templates.strides(x), templates.strides(weights[0])
-    pointers = ", ".join("(" + "".join(f"{prefix}{n}, " for n in range(len(weights))) + ")" for prefix in ("W", "B" if biases else "W"))
+    pointers = ", ".join(
+        "(" + "".join(f"{prefix}{n}, " for n in range(len(weights))) + ")" for prefix in ("W", "B" if biases else "W")
+    )
     n = widths[0] if gate else sum(widths)
     vector = norm or is_vector_product(m, k, (w_k, w_n))
     if vector:
         tile = tiles.vector_tile(n, k, together, dtype.itemsize, machine)
     else:
-        tile = tiles.matrix_tile(m, n, k, together, dtype.itemsize, machine, joining=None if gate else cost_of_joining())
+        tile = tiles.matrix_tile(
+            m, n, k, together, dtype.itemsize, machine, joining=None if gate else cost_of_joining()
+        )
     ragged = any(width % tile.columns for width in widths)
     column_tiles = sum(tiles.ceil_div(width, tile.columns) for width in widths[: 1 if gate else None])
     if vector:
         function, grid = "vector_tile", (column_tiles, 1, 1)
         still = all(map(templates.is_still, (each for name, each in inputs.items() if name not in ("X", "SHIFT"))))
         scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
-        constants = (widths, k, x_k, w_n, bool(biases), bool(gate), norm, gain is not None, shift is not None, epsilon, tile.columns, tile.depth, ragged or tile.depth != k, still, machine.hopper)
-        body = [f"first, second, column, inside = vector_tile(X, {pointers}, {scales}, {str(constants)[1:]}", "row = 0 * column"]
+        constants: tuple[Any, ...] = (
+            widths,
+            k,
+            x_k,
+            w_n,
+            bool(biases),
+            bool(gate),
+            norm,
+            gain is not None,
+            shift is not None,
+            epsilon,
+            tile.columns,
+            tile.depth,
+            ragged or tile.depth != k,
+            still,
+            machine.hopper,
+        )
+        body = [
+            f"first, second, column, inside = vector_tile(X, {pointers}, {scales}, {str(constants)[1:]}",
+            "row = 0 * column",
+        ]
         budget = _AHEAD_BYTES if machine.hopper else 0
         for index, each in enumerate(map(templates.in_memory, ahead or ())):
             if count := min(budget, dense_bytes(each)):
@@ -141,22 +191,61 @@ def _lower(x: Any, weights: list[Any], biases: list[Any], tf32: bool, gate: str 
                 body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles})")
     else:
         function, grid = "matrix_tile", (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits)
-        constants = (prefetched(weights), m, widths, k, x_m, x_k, w_k, w_n, bool(biases), bool(gate), tf32, *tile[:4], ragged, k % (tile.depth * tile.splits) != 0, machine.hopper)
+        constants = (
+            prefetched(weights),
+            m,
+            widths,
+            k,
+            x_m,
+            x_k,
+            w_k,
+            w_n,
+            bool(biases),
+            bool(gate),
+            tf32,
+            *tile[:4],
+            ragged,
+            k % (tile.depth * tile.splits) != 0,
+            machine.hopper,
+        )
         body = [f"first, second, row, column, inside = matrix_tile(X, {pointers}, {str(constants)[1:]}"]
     body.append(f"result = {gate or 'first'}")
-    return finish(f"matmul.{function}", inputs, body, (m, n), grid, tile, regular=not vector and (len(weights) == 1 or not ragged))
+    return finish(
+        f"matmul.{function}", inputs, body, (m, n), grid, tile, regular=not vector and (len(weights) == 1 or not ragged)
+    )
 
 
-def finish(function: str, inputs: dict[str, Any], body: list[str], size: tuple[int, int], grid: Sequence[int], tile: tiles.Tile, regular: bool = True) -> Any:
+def finish(
+    function: str,
+    inputs: dict[str, Any],
+    body: list[str],
+    size: tuple[int, int],
+    grid: Sequence[int],
+    tile: tiles.Tile,
+    regular: bool = True,
+) -> Any:
     """Stores a tile at (`row`, `column`), by way of float32 partial sums if K is split.
 
     `regular` says that the grid's second axis steps evenly through the columns.
     """
     device, dtype, shape = inputs["X"].get_device(), inputs["X"].get_dtype(), (tile.rows, tile.columns)
     if tile.splits == 1:
-        columns = f"tl.program_id(1) * {tile.columns} + tl.arange(0, {tile.columns})[None, :]" if regular and tile.columns <= 64 else ""
+        columns = (
+            f"tl.program_id(1) * {tile.columns} + tl.arange(0, {tile.columns})[None, :]"
+            if regular and tile.columns <= 64
+            else ""
+        )
         layout = ir.FixedLayout(device, dtype, list(size))
         return templates.launch(function, inputs, body, layout, ("row", "column"), shape, grid, tile, columns=columns)
     layout = ir.FixedLayout(device, torch.float32, [tile.splits, *size])
-    partials = templates.launch(function, inputs, [*body, "split = tl.program_id(2) + 0 * row"], layout, ("split", "row", "column"), shape, grid, tile)
+    partials = templates.launch(
+        function,
+        inputs,
+        [*body, "split = tl.program_id(2) + 0 * row"],
+        layout,
+        ("split", "row", "column"),
+        shape,
+        grid,
+        tile,
+    )
     return joined(partials, tile.splits, dtype)

@@ -33,5 +33,9 @@ def for_few_launches(*, combine: bool) -> Iterator[None]:
         stack.enter_context(config.patch(loop_ordering_after_fusion=False))
         if combine and not config.combo_kernels:
             stack.enter_context(config.patch(combo_kernels=True, combo_kernels_autotune=0))
-            stack.enter_context(mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", staticmethod(small_groups)))
+            stack.enter_context(
+                mock.patch.object(
+                    ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", staticmethod(small_groups)
+                )
+            )
         yield

@@ -36,14 +36,16 @@ def machine(device: torch.device) -> Machine:
 
 def has_matrix_units(tensor: torch.Tensor) -> bool:
     """The tiles assume what every GPU since Ampere has."""
-    return bool(torch.version.hip) or torch.cuda.get_device_properties(tensor.device if tensor.is_cuda else 0).major >= 8
+    return (
+        bool(torch.version.hip) or torch.cuda.get_device_properties(tensor.device if tensor.is_cuda else 0).major >= 8
+    )
 
 
 def is_static(*tensors: torch.Tensor | None) -> bool:
     """With a size unknown, no tile is known to be good, and a guard would cost a recompile."""
     present = [each for each in tensors if each is not None]
     known = all(isinstance(n, int) for each in present for n in (*each.shape, *each.stride()))
-    return known and all(0 < each.numel() and reach(each.shape, each.stride()) < INDEX_LIMIT for each in present)
+    return known and all(each.numel() > 0 and reach(each.shape, each.stride()) < INDEX_LIMIT for each in present)
 
 
 def reach(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
@@ -51,7 +53,11 @@ def reach(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
 
 
 def allows_tf32(dtype: torch.dtype, operation: str) -> bool:
-    return dtype == torch.float32 and not torch.version.hip and torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+    return (
+        dtype == torch.float32
+        and not torch.version.hip
+        and torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+    )
 
 
 def in_memory(node: Any) -> Any:
@@ -80,14 +86,18 @@ class _Kernel(TritonTemplateKernel):
         return super().render(template, {**kwargs, "column_loads": self._column_loads}, *rest, **more)
 
     def _column_loads(self) -> str:
-        self.render_hooks[_COLUMN_LOADS] = lambda: "\n    ".join(f"{name} = {load}" for load, name in self.early.items())
+        self.render_hooks[_COLUMN_LOADS] = lambda: "\n    ".join(
+            f"{name} = {load}" for load, name in self.early.items()
+        )
         return _COLUMN_LOADS
 
     def load(self, name: str, index: Any) -> Any:
         dtype = V.graph.get_dtype(name)
         if {each.name for each in index.free_symbols} != {"idx_column"} or self._load_mask or dtype not in FLOATS:
             return super().load(name, index)
-        load = f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), idx_column < {self.output_node.get_size()[-1]})"
+        load = (
+            f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), idx_column < {self.output_node.get_size()[-1]})"
+        )
         if _COLUMN_LOADS in self.render_hooks and _is_still(name):
             load = self.early.setdefault(load, f"early{len(self.early)}")
         if config.triton.codegen_upcast_to_fp32:

@@ -22,15 +22,27 @@
 #include <vector>
 
 // Raises a RuntimeError in Python, with this file and line and whatever follows the condition.
-#define IX_CHECK(condition, ...) \
-  do {                           \
+#define IX_CHECK(condition, ...)                                                         \
+  do {                                                                                   \
     if (!(condition)) ::ix::detail::fail(__FILE__, __LINE__, #condition, ##__VA_ARGS__); \
   } while (false)
 
 namespace ix {
 
 enum class DType : int32_t {
-  UInt8, Int8, Int16, Int32, Int64, Float16, Float32, Float64, Complex32, Complex64, Complex128, Bool, BFloat16 = 15
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Float16,
+  Float32,
+  Float64,
+  Complex32,
+  Complex64,
+  Complex128,
+  Bool,
+  BFloat16 = 15
 };
 
 // Memory that someone else owns. Sizes and strides count elements.
@@ -43,7 +55,9 @@ struct TensorView {
   const int64_t* strides;
 
   template <class T>
-  T* data() const { return static_cast<T*>(pointer); }
+  T* data() const {
+    return static_cast<T*>(pointer);
+  }
   int64_t size(int dim) const { return sizes[axis(dim)]; }
   int64_t stride(int dim) const { return strides[axis(dim)]; }
 
@@ -71,7 +85,16 @@ struct TensorView {
 namespace detail {
 
 struct Argument {
-  enum Kind : char { None = 'n', Tensor = 't', Int = 'i', Float = 'f', Bool = 'b', String = 's', Type = 'd', List = 'l' } kind;
+  enum Kind : char {
+    None = 'n',
+    Tensor = 't',
+    Int = 'i',
+    Float = 'f',
+    Bool = 'b',
+    String = 's',
+    Type = 'd',
+    List = 'l'
+  } kind;
   TensorView tensor;
   int64_t integer;  // also a bool, a dtype, or the number of a list's items, which follow it
   double real;
@@ -133,7 +156,9 @@ class Tensor : public TensorView {
 };
 
 // All three are contiguous.
-inline Tensor empty(const std::vector<int64_t>& sizes, DType dtype, int device) { return {sizes, dtype, device, false}; }
+inline Tensor empty(const std::vector<int64_t>& sizes, DType dtype, int device) {
+  return {sizes, dtype, device, false};
+}
 inline Tensor zeros(const std::vector<int64_t>& sizes, DType dtype, int device) { return {sizes, dtype, device, true}; }
 inline Tensor empty_like(const TensorView& x) { return empty({x.sizes, x.sizes + x.rank}, x.dtype, x.device); }
 
@@ -141,7 +166,9 @@ inline Tensor empty_like(const TensorView& x) { return empty({x.sizes, x.sizes +
 struct Stream {
   void* handle;
   template <class T>
-  operator T*() const { return static_cast<T*>(handle); }
+  operator T*() const {
+    return static_cast<T*>(handle);
+  }
 };
 
 inline Stream current_stream() { return {detail::call().stream}; }
@@ -156,7 +183,9 @@ constexpr bool is_a<Template<Parts...>, Template> = true;
 template <class T>
 T take(const Argument*& next, int position) {
   auto expect = [&](bool matches, const char* wanted) {
-    if (!matches) throw std::invalid_argument("parameter " + std::to_string(position) + " is " + wanted + ", but is given something else");
+    if (!matches)
+      throw std::invalid_argument("parameter " + std::to_string(position) + " is " + wanted +
+                                  ", but is given something else");
   };
   if (next == call().end) throw std::invalid_argument("it has more parameters than it is given arguments");
   if constexpr (is_a<T, std::optional>) {
@@ -168,7 +197,8 @@ T take(const Argument*& next, int position) {
     if constexpr (is_a<T, std::vector>) {
       expect(argument.kind == Argument::List, "a list");
       T items;
-      for (int64_t count = argument.integer; count > 0; --count) items.push_back(take<typename T::value_type>(next, position));
+      for (int64_t count = argument.integer; count > 0; --count)
+        items.push_back(take<typename T::value_type>(next, position));
       return items;
     } else if constexpr (std::is_same_v<T, TensorView>) {
       expect(argument.kind == Argument::Tensor, "a tensor");
@@ -182,7 +212,8 @@ T take(const Argument*& next, int position) {
     } else {
       static_assert(std::is_arithmetic_v<T>, "see the top of native.h for the types that a parameter can have");
       if (std::is_floating_point_v<T> && argument.kind == Argument::Float) return static_cast<T>(argument.real);
-      expect(argument.kind == Argument::Int || argument.kind == Argument::Bool, std::is_integral_v<T> ? "an integer" : "a number");
+      expect(argument.kind == Argument::Int || argument.kind == Argument::Bool,
+             std::is_integral_v<T> ? "an integer" : "a number");
       return static_cast<T>(argument.integer);
     }
   }
@@ -205,7 +236,8 @@ void invoke(Result (*function)(Params...), NativeCall& host, int required) {
     ~Scope() { current() = outer; }
   } scope{std::exchange(current(), &host)};
   if (static_cast<int>(sizeof...(Params)) < required) {
-    throw std::invalid_argument("it has " + std::to_string(sizeof...(Params)) + " parameters, but is given " + std::to_string(required) + " arguments");
+    throw std::invalid_argument("it has " + std::to_string(sizeof...(Params)) + " parameters, but is given " +
+                                std::to_string(required) + " arguments");
   }
   [[maybe_unused]] const Argument* next = host.begin;
   [[maybe_unused]] int position = 0;

@@ -25,17 +25,17 @@ constexpr int kCpu = -1, kPinned = -2, kMeta = -3;
 
 enum Tag : Word {
   kNone,
-  kTensor,          // view
-  kInt,             // value
-  kFloat,           // bits
-  kBool,            // value
-  kComplex,         // real bits, imaginary bits
-  kString,          // index in Program::strings
-  kDevice,          // device
-  kNumberAsTensor,  // value
-  kUndefinedTensor, // 0
-  kList,            // count, values...
-  kEarlierOutput,   // index
+  kTensor,           // view
+  kInt,              // value
+  kFloat,            // bits
+  kBool,             // value
+  kComplex,          // real bits, imaginary bits
+  kString,           // index in Program::strings
+  kDevice,           // device
+  kNumberAsTensor,   // value
+  kUndefinedTensor,  // 0
+  kList,             // count, values...
+  kEarlierOutput,    // index
 };
 
 enum class Measure { size, stride, offset };

@@ -12,6 +12,7 @@ from .worker import OURS
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("µs", lambda value: f"{value * 1e6:.1f}"),
     "host_seconds": ("host µs", lambda value: f"{value * 1e6:.0f}"),
+    "tokens_per_second": ("tokens/s", "{:.0f}".format),
     "speedup": ("vs best other", "{:.2f}x".format),
     "rotating_ratio": ("rotating", "{:.3f}x".format),
     "first_call_cold": ("cold s", "{:.2f}".format),

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from . import worker
-from .workloads import THROUGHPUT
+from .workloads import GENERATE, NEW_TOKENS, THROUGHPUT
 
 ROUNDS = 5  # modes take turns, so that a slow spell of the machine falls on all of them
 Row = dict[str, Any]
@@ -123,12 +123,15 @@ class Runner:
             row = process.row
             if None not in times:
                 row["seconds"] = statistics.median(times)
+                if row["workload"] in GENERATE:  # whose tokens part ways at the first rounding
+                    row["tokens_per_second"] = NEW_TOKENS / row["seconds"]
+                    continue
             for name, actual in (process.ask("values") or {}).items():
                 if name in expected:
                     row[name] = float(np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name]))
             if self.device == "cuda":
                 row["host_seconds"] = process.ask("host")
-                if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT:
+                if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT | GENERATE:
                     row.update(process.ask("rotating", self.seconds) or {})
                 self._weigh(process)
 

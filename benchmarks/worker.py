@@ -38,10 +38,10 @@ class Worker:
         if mode == REFERENCE:
             torch.backends.cudnn.allow_tf32 = False
         elif mode in STOCK:
-            self.function = torch.compile(self.case.model, mode=mode)
+            self.function = self.case.compile(self.case.model, mode=mode)
         elif mode != "eager":  # ours, with any options after it: inductor_ext:name=value
             options = dict(pair.split("=") for pair in mode.split(":")[1:])
-            self.function = torch.compile(self.case.model, backend=OURS, options={"strict": True, **options})
+            self.function = self.case.compile(self.case.model, backend=OURS, options={"strict": True, **options})
 
     def _call(self, x: torch.Tensor) -> torch.Tensor:
         if not self.case.trains:

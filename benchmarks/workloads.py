@@ -39,6 +39,7 @@ class Case:
     model: torch.nn.Module
     new_input: Callable[[], torch.Tensor]
     trains: bool = False
+    compile: Callable[..., Any] = torch.compile
 
 
 class Field(torch.nn.Module):
@@ -133,6 +134,31 @@ def llama_decode_dynamic(setting: Setting) -> Case:
     return Case(GrowingDecode(_llama(setting), setting.tokens(1, 500)), lambda: setting.tokens(1, 1))
 
 
+NEW_TOKENS = 64
+
+
+class Generate(torch.nn.Module):
+    """Hugging Face's own loop, which runs the prompt eagerly and compiles the step that decodes."""
+
+    def __init__(self, model: Any, **settings: Any) -> None:
+        super().__init__()
+        self.model, self.settings = model, settings
+
+    def forward(self, prompt: torch.Tensor) -> torch.Tensor:
+        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        return self.model.generate(prompt, do_sample=False, cache_implementation="static", **length, **self.settings)
+
+    def compiled(self, **arguments: Any) -> "Generate":
+        from transformers import CompileConfig
+
+        return Generate(self.model, compile_config=CompileConfig(**{"mode": None, **arguments}))
+
+
+def llama_generate(setting: Setting) -> Case:
+    model = Generate(_llama(setting, pad_token_id=0), disable_compile=True)
+    return Case(model, lambda: setting.tokens(1, 128), compile=Generate.compiled)
+
+
 def t5_encoder(setting: Setting) -> Case:
     from transformers import T5Config, T5EncoderModel
 
@@ -214,6 +240,14 @@ DECODE: dict[str, Workload] = {
     **{f"llama_decode_b{batch}": functools.partial(llama_decode, batch=batch) for batch in (4, 16, 64)},
     "llama_decode_dynamic": llama_decode_dynamic,
 }
+GENERATE: dict[str, Workload] = {"llama_generate": llama_generate}
 HOST: dict[str, Workload] = {"tiny_mlp": functools.partial(mlp, width=8, layers=8, activation=torch.nn.Tanh)}
-GROUPS = {"latency": LATENCY, "throughput": THROUGHPUT, "held_out": HELD_OUT, "decode": DECODE, "host": HOST}
+GROUPS = {
+    "latency": LATENCY,
+    "throughput": THROUGHPUT,
+    "held_out": HELD_OUT,
+    "decode": DECODE,
+    "generate": GENERATE,
+    "host": HOST,
+}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -3,7 +3,7 @@
 Importing this package loads neither torch's compiler nor Triton, and starts no device.
 """
 
-from . import overrides
+from . import overrides, profiler
 from .errors import FallbackError, FallbackReason, OptionError, OverrideError
 from .explain import explain
 from .native import NativeKernel, native_kernel
@@ -25,5 +25,6 @@ __all__ = [
     "native_kernel",
     "override",
     "overrides",
+    "profiler",
     "set_aot_enabled",
 ]

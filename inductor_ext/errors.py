@@ -2,7 +2,9 @@
 
 import difflib
 import enum
+import importlib.util
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -18,6 +20,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     matches = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def require_triton(user: str) -> Path:
+    """Triton's folder, found without importing it."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        raise ImportError(f"inductor_ext needs the package 'triton' for {user}: pip install triton", name="triton")
+    return Path(spec.origin).parent
 
 
 class FallbackReason(enum.Enum):

@@ -6,8 +6,9 @@ import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .cache import Cache, digest
 
@@ -21,6 +22,13 @@ class BuildError(RuntimeError):
 
 class NoCompiler(BuildError):
     pass
+
+
+class Translation(NamedTuple):
+    """From CUDA source to another vendor's. `key` stands for it in a cache, so a hit never calls it."""
+
+    apply: Callable[[str], str]
+    key: str
 
 
 def compiler() -> list[str]:
@@ -49,11 +57,28 @@ def run_compiler(arguments: Sequence[str | Path], program: Sequence[str] = ()) -
         raise BuildError(f"the C++ compiler failed ({done.returncode}):\n{shlex.join(command)}\n{done.stderr[-4000:]}")
 
 
-def shared_library(cache: Cache, stem: str, source: Path, flags: Sequence[str], *depends_on: str) -> Path:
-    """`depends_on` stands for the source and every header that it includes but our public ones."""
-    key = digest(platform_digest(), *flags, *depends_on)
+def shared_library(
+    cache: Cache,
+    stem: str,
+    source: Path,
+    flags: Sequence[str],
+    *depends_on: str,
+    translation: Translation | None = None,
+) -> Path:
+    """`depends_on` stands for the source and every header that it includes but our public ones.
+
+    A translation applies to all files in the source's folder.
+    """
+    key = digest(platform_digest(), *flags, *depends_on, translation.key if translation else "")
     common = ["-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", f"-I{INCLUDE}"]
-    return cache.library(f"{stem}-{key}.so", lambda output: run_compiler([*common, source, *flags, "-o", output]))
+
+    def make(output: Path) -> None:
+        if translation:
+            for file in source.parent.iterdir():
+                output.with_name(file.name).write_text(translation.apply(file.read_text()))
+        run_compiler([*common, output.with_name(source.name) if translation else source, *flags, "-o", output])
+
+    return cache.library(f"{stem}-{key}.so", make)
 
 
 def wrapper_source(cache: Cache, source: str) -> Path:
@@ -65,6 +90,8 @@ def build_wrapper(cache: Cache, source: str) -> Path:
     return shared_library(cache, "wrapper", wrapper_source(cache, source), ["-std=c++17", "-O0"], source)
 
 
-def build_runtime(cache: Cache, driver_include: Path, flags: Sequence[str] = ()) -> Path:
-    flags = ["-std=c++17", "-O2", "-pthread", f"-I{driver_include}", *flags]
-    return shared_library(cache, "runtime", RUNTIME / "runtime.cpp", flags, sources_digest(RUNTIME))
+def build_runtime(cache: Cache, flags: Sequence[str], translation: Translation | None = None) -> Path:
+    flags = ["-std=c++17", "-O2", "-pthread", *flags]
+    return shared_library(
+        cache, "runtime", RUNTIME / "runtime.cpp", flags, sources_digest(RUNTIME), translation=translation
+    )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..codegen import cpp
@@ -32,17 +31,26 @@ class NativeSource:
 sources: dict[str, NativeSource] = {}  # by key: a cached graph names its kernels, and loads them when it first runs
 
 
-def build_kernel(cache: Cache, kernel: NativeSource, vendor: str | None = None, arch: str = "") -> Path:
+def build_kernel(
+    cache: Cache,
+    kernel: NativeSource,
+    vendor: str | None = None,
+    arch: str = "",
+    translation: build.Translation | None = None,
+) -> Path:
     """`vendor` is the path of nvcc or hipcc, for a source that needs one."""
     suffix, flags = _dialect(vendor and os.path.basename(vendor), arch)
-    prelude = "#include <hip/hip_runtime.h>\n" if suffix == "hip" else ""
-    prelude += f"#include <inductor_ext/native.h>\n#line 1 {cpp.string(kernel.file)}\n"
-    text = prelude + kernel.source + _ENTRY.format(function=kernel.function)
-    path = cache.text(f"native-{digest(text)}.{suffix}", text)
-    arguments: Sequence[str | Path] = ["-std=c++17", "-O3", "-shared", *flags, f"-I{build.INCLUDE}", path]
     program = ["env", "HIP_PLATFORM=amd", vendor] if vendor else []  # hipcc defers to nvcc if it finds one
-    key = digest(build.platform_digest(), text, *flags)
-    return cache.library(f"native-{key}.so", lambda output: build.run_compiler([*arguments, "-o", output], program))
+    key = digest(build.platform_digest(), kernel.key, _ENTRY, *flags, translation.key if translation else "")
+
+    def make(output: Path) -> None:
+        text = "#include <hip/hip_runtime.h>\n" if suffix == "hip" else ""
+        text += f"#include <inductor_ext/native.h>\n#line 1 {cpp.string(kernel.file)}\n"
+        text += translation.apply(kernel.source) if translation else kernel.source
+        path = cache.text(f"native-{key}.{suffix}", text + _ENTRY.format(function=kernel.function))
+        build.run_compiler(["-std=c++17", "-O3", "-shared", *flags, f"-I{build.INCLUDE}", path, "-o", output], program)
+
+    return cache.library(f"native-{key}.so", make)
 
 
 def _dialect(compiler: str | None, arch: str) -> tuple[str, list[str]]:

@@ -12,7 +12,7 @@ from torch._inductor.exc import InductorError
 from torch._logging import trace_structured
 from torch.fx import GraphModule
 
-from .. import codegen, options, status, switches
+from .. import codegen, devices, options, status, switches
 from ..codegen.text import describe
 from ..errors import FallbackError, FallbackReason
 from ..overrides import languages, registry
@@ -25,6 +25,7 @@ from . import (
     artifact,
     builtin,
     calling,
+    delegation,
     fastest,
     foreign,
     host,
@@ -64,13 +65,13 @@ def compile_graph(
                 graph,
                 real,
                 state,
-                lambda trial: _compile(variants.copy_graph(graph), examples, devices, trial, patches, Report()),
+                lambda trial: _compile(variants.copy_graph(graph), examples, kinds, trial, patches, Report()),
             )
         if report:
             report.timings.update(timings)
-        return _compile(graph, examples, devices, Selector(state, fastest.winners(timings)), patches, report)
+        return _compile(graph, examples, kinds, Selector(state, fastest.winners(timings)), patches, report)
 
-    devices = _devices(graph)
+    kinds = _devices(graph)
     return variants.Variants(graph, example_inputs, state_now, build_variant).entry()
 
 
@@ -147,9 +148,9 @@ def _devices(graph: GraphModule) -> set[str]:
     return {value.device.type for value in foreign.tensors_in(values)}
 
 
-def _obstacle(devices: set[str]) -> FallbackError | None:
+def _obstacle(kinds: set[str]) -> FallbackError | None:
     """Why no graph on these devices can use our wrapper."""
-    others = devices - {"cpu", "meta"} - (set() if torch.version.hip else {"cuda"})
+    others = {kind for kind in kinds if devices.find(kind) is None}
     if others:
         return FallbackError(FallbackReason.DEVICE, f"the graph runs on {', '.join(sorted(others))}")
     try:
@@ -166,24 +167,36 @@ def _start_overrides(selector: Selector) -> None:
             foreign.callables[selector.fingerprint(entry).digest] = entry.function
 
 
+def _tell(selector: Selector, report: Report | None) -> None:
+    if report:
+        report.decisions += selector.decisions
+    if selector.decisions:
+        _publish("overrides", lambda: str(Report(decisions=selector.decisions)), logging.INFO)
+
+
 def _compile(
     graph: GraphModule,
     examples: Sequence[Any],
-    devices: set[str],
+    kinds: set[str],
     selector: Selector,
     patches: Mapping[str, Any],
     report: Report | None,
 ) -> Function:
-    obstacle = _obstacle(devices)
+    _start_overrides(selector)
+    for device in map(devices.find, sorted(kinds)):
+        if isinstance(device, devices.Delegate):
+            compiled = delegation.compile_with(device.start(), graph, examples, selector)
+            _tell(selector, report)
+            return compiled
+    obstacle = _obstacle(kinds)
     if obstacle is None:
-        host.prepare(gpu="cuda" in devices)
+        host.prepare(gpu="cuda" in kinds)
     elif selector.state.options.strict:
         raise obstacle
     else:
         status.note_fallback(obstacle.fallback.reason.value, obstacle.fallback.detail, "")
         if report:
             report.fallbacks.append(obstacle.fallback)
-    _start_overrides(selector)
     # Neither of torch's caches notices an edit to a custom op's schema, fake function or gradient.
     ops = Fingerprint(
         *dict.fromkeys(
@@ -210,10 +223,7 @@ def _compile(
         stack.enter_context(interceptor.installed())
         loaded = stack.enter_context(artifact.watch_loads())
         compiled = compile_fx.compile_fx(graph, examples, compiler, patches)
-    if report:
-        report.decisions += selector.decisions
-    if selector.decisions:
-        _publish("overrides", lambda: str(Report(decisions=selector.decisions)), logging.INFO)
+    _tell(selector, report)
     if len(loaded) == 1 and loaded[0].artifact.versioned_inputs is not None:
         return calling.unwrapped(loaded[0].unwrapped, compiled)
     return compiled

@@ -137,8 +137,8 @@ def build_native(kernel: NativeSource, arch: str | None = None) -> os.PathLike[s
     vendor = languages.find_compiler(name := "hipcc" if for_amd else "nvcc")
     if vendor is None:
         raise OverrideError(f"{kernel.file} needs {name}, which is not installed")
-    source = rocm.translate(kernel.source) if for_amd and kernel.language == "cuda" else kernel.source
-    return native.build_kernel(workers.cache(), dataclasses.replace(kernel, source=source), vendor, arch)
+    translation = rocm.TO_HIP if for_amd and kernel.language == "cuda" else None
+    return native.build_kernel(workers.cache(), kernel, vendor, arch, translation)
 
 
 @functools.cache

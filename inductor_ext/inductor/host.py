@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .. import status
-from ..devices import cuda
+from .. import devices, status
+from ..errors import require_triton
 from ..wrappers import build
 from ..wrappers.cache import Cache
 from . import workers
@@ -35,7 +35,8 @@ def _build_adapter(cache: Cache) -> Path:
 
 
 def _build_runtime(cache: Cache) -> Path:
-    return build.build_runtime(cache, cuda.driver_include())
+    gpu = devices.gpu()
+    return build.build_runtime(cache, gpu.build_flags(), gpu.translation)
 
 
 _builds: dict[Callable[[Cache], Path], concurrent.futures.Future[Path]] = {}
@@ -54,6 +55,7 @@ def prepare(gpu: bool) -> None:
     if not adapter.cache_info().currsize:
         _building(_build_adapter)
     if gpu and not _runtime.cache_info().currsize:
+        require_triton("a GPU")
         _building(_build_runtime)
 
 
@@ -82,8 +84,10 @@ def address(function: Any) -> int:
 
 @functools.cache
 def start_gpu() -> None:
-    library = cuda.start()
-    services = types.SimpleNamespace(driver_symbol=cuda.driver_symbol, new_pool=RecordingPool)
+    torch.cuda.init()
+    gpu = devices.gpu()
+    library = ctypes.CDLL(gpu.torch_library)
+    services = types.SimpleNamespace(driver_symbol=gpu.driver_symbol, new_pool=RecordingPool)
     adapter().start_gpu(services, address(library.aoti_torch_get_current_cuda_stream), library._handle)
 
 

@@ -12,6 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from ..codegen import expr
 from ..codegen import program as p
 from ..codegen.dtypes import DTYPES
+from ..devices import gpu
 from ..errors import FallbackError, FallbackReason
 from . import sizes
 from .scope import Scope, device_code, dtype_name, exact, opaque, unbox
@@ -147,7 +148,8 @@ def call(
     schema = op._schema
     devices = {scope.builder.storages[view.storage].device for view in views}
     plain = len(devices) == 1 and min(devices) >= p.CPU and not any(view.dtype.startswith("complex") for view in views)
-    if schema.name in _LIBRARY and plain and not bound.get("dropout_p"):
+    recordable = plain and (min(devices) == p.CPU or gpu().records_library_ops)
+    if schema.name in _LIBRARY and recordable and not bound.get("dropout_p"):
         written = tuple(
             n for n, formal in enumerate(schema.arguments) if formal.alias_info and formal.alias_info.is_write
         )

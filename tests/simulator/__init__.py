@@ -11,12 +11,12 @@ from unittest import mock
 
 from inductor_ext.inductor import host
 
-from . import driver, lowering
+from . import driver, hip, lowering
 
 
 @functools.cache
 def _start():
-    simulated = driver.Driver()
+    simulated = hip.Driver() if lowering.IS_AMD else driver.Driver()
     services = types.SimpleNamespace(driver_symbol=simulated.symbol, new_pool=lambda device: driver.Pool(simulated))
     host.adapter().start_gpu(services, simulated.symbol("current_stream"), 0)
     return simulated

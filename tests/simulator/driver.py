@@ -15,20 +15,20 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from . import interpreter
 
-_ERROR_TEXT = ctypes.create_string_buffer(b"simulated failure")
+ERROR_TEXT = ctypes.create_string_buffer(b"simulated failure")
 _CONTEXT = 0xC0
 
 
-class _Dimensions(ctypes.Structure):
+class Dimensions(ctypes.Structure):
     _fields_ = [("grid", ctypes.c_uint * 3), ("block", ctypes.c_uint * 3), ("shared", ctypes.c_uint)]
 
 
 class _LaunchConfig(ctypes.Structure):
-    _fields_ = [("size", _Dimensions), ("stream", ctypes.c_size_t)]
+    _fields_ = [("size", Dimensions), ("stream", ctypes.c_size_t)]
 
 
 class _NodeParams(ctypes.Structure):
-    _fields_ = [("function", ctypes.c_size_t), ("size", _Dimensions), ("arguments", ctypes.c_size_t)]
+    _fields_ = [("function", ctypes.c_size_t), ("size", Dimensions), ("arguments", ctypes.c_size_t)]
 
 
 def _store(address, value, kind=ctypes.c_size_t):
@@ -115,7 +115,7 @@ class Driver:
         _store(result, self.stream)
 
     def cuGetErrorString(self, error, result):
-        _store(result, ctypes.addressof(_ERROR_TEXT))
+        _store(result, ctypes.addressof(ERROR_TEXT))
 
     def cuDeviceGet(self, result, ordinal):
         _store(result, 0, ctypes.c_int)
@@ -146,16 +146,19 @@ class Driver:
     def cuTensorMapEncodeTiled(self):
         raise NotImplementedError
 
+    @staticmethod
+    def count_parameters(compiled):
+        entry = compiled.asm["ptx"].split(".entry")[1].split(")")[0]
+        return len(re.findall(r"^\s*\.param .*_param_\d+", entry, re.M))
+
     def _launch(self, handle, size, arguments):
         function = self.objects[handle]
         metadata = function.compiled.metadata
         assert all(size.grid) and max(size.grid[1:]) <= 65535
-        assert list(size.block) == [32 * metadata.num_warps, 1, 1]
+        assert list(size.block) == [metadata.target.warp_size * metadata.num_warps, 1, 1]
         assert metadata.shared == size.shared <= function.shared_limit
         # The binary, not our record of it, says how many parameters there are.
-        count = len(
-            re.findall(r"^\s*\.param .*_param_\d+", function.compiled.asm["ptx"].split(".entry")[1].split(")")[0], re.M)
-        )
+        count = self.count_parameters(function.compiled)
         assert count == len(function.params) + 2
         raw = [ctypes.string_at(pointer, 8) for pointer in (ctypes.c_size_t * count).from_address(arguments)]
         source = function.compiled.src
@@ -197,7 +200,10 @@ class Driver:
         _store(result, handle)
 
     def cuGraphExecKernelNodeSetParams(self, executable, node, params):
-        params, nodes = _NodeParams.from_address(params), self.objects[executable]
+        self.repoint(executable, node, _NodeParams.from_address(params))
+
+    def repoint(self, executable, node, params):
+        nodes = self.objects[executable]
         assert node in self.objects, "the graph that the node is from was destroyed"
         assert nodes[node].function is self.objects[params.function]
         nodes[node] = self._launch(params.function, params.size, params.arguments)

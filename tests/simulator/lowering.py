@@ -1,6 +1,8 @@
-"""Makes Inductor lower a CPU graph as if its tensors were on an H100."""
+"""Makes Inductor lower a CPU graph as if its tensors were on an H100, or on the AMD GPU that SIMULATED_GPU names."""
 
 import contextlib
+import copy
+import os
 import types
 from unittest import mock
 
@@ -35,20 +37,31 @@ H100 = types.SimpleNamespace(
 )
 
 
+# One process simulates one GPU, since Inductor remembers what it has learnt about it.
+ARCH = os.environ.get("SIMULATED_GPU", "sm_90")
+IS_AMD = ARCH.startswith("gfx")
+TARGET = GPUTarget("hip", ARCH, 64) if IS_AMD else GPUTarget("cuda", 90, 32)
+PROPERTIES = copy.copy(H100)
+if IS_AMD:
+    vars(PROPERTIES).update(name=ARCH, gcnArchName=ARCH, minor=int(ARCH[4]), multi_processor_count=304, warp_size=64)
+    PROPERTIES.shared_memory_per_block = PROPERTIES.shared_memory_per_multiprocessor = 64 << 10
+    del PROPERTIES.shared_memory_per_block_optin
+
+
 def _answer(value):
     return staticmethod(lambda *args, **kwargs: value)
 
 
 class _Interface(device_interface.CudaInterface):
-    get_device_properties = _answer(H100)
-    get_compute_capability = _answer(90)
+    get_device_properties = _answer(PROPERTIES)
+    get_compute_capability = _answer(TARGET.arch)
     is_available = is_bf16_supported = is_triton_capable = _answer(True)
     current_device = _answer(0)
     device_count = _answer(1)
     raise_if_triton_unavailable = _answer(None)
 
     class Worker:
-        get_device_properties = _answer(H100)
+        get_device_properties = _answer(PROPERTIES)
         current_device = _answer(0)
         set_device = _answer(None)
 
@@ -89,6 +102,7 @@ def for_fake_gpu(kernels):
     with (
         mock.patch.object(compile_fx, "compile_fx_inner", compile_for_gpu),
         mock.patch.object(triton_kernels, "_record", note),
+        mock.patch.object(torch.version, "hip", "7.1.0" if IS_AMD else None),
         mock.patch.object(selection, "device_of", lambda *_: GPU),
         mock.patch.object(masks, "device_of", lambda *_: GPU),
         mock.patch.object(templates, "has_matrix_units", lambda _: True),
@@ -102,10 +116,10 @@ def for_fake_gpu(kernels):
 @contextlib.contextmanager
 def _fake_device():
     device_interface.init_device_reg()
-    active = types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    active = types.SimpleNamespace(get_current_target=lambda: TARGET)
     with (
         mock.patch.dict(device_interface.device_interfaces, {"cuda": _Interface, "cuda:0": _Interface}),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda *_: H100),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda *_: PROPERTIES),
         mock.patch.object(torch.cuda, "current_device", lambda: 0),
         mock.patch.object(torch.cuda, "device", lambda _: contextlib.nullcontext()),
         mock.patch.object(triton.runtime.driver, "_active", active),

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <ix/runtime.h>
 
+#include <algorithm>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -11,17 +12,20 @@
 
 namespace ix {
 
+#ifdef __HIP_PLATFORM_AMD__
+#define IX_VENDOR_FUNCTIONS(X) X(hipGetErrorString) X(hipModuleLaunchKernel)
+#else
+#define IX_VENDOR_FUNCTIONS(X) X(cuGetErrorString) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled)
+#endif
+
 #define IX_DRIVER_FUNCTIONS(X)      \
-  X(cuGetErrorString)               \
+  IX_VENDOR_FUNCTIONS(X)            \
   X(cuDeviceGet)                    \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuCtxGetCurrent)                \
   X(cuCtxSetCurrent)                \
   X(cuModuleLoadData)               \
   X(cuModuleGetFunction)            \
-  X(cuFuncSetAttribute)             \
-  X(cuLaunchKernelEx)               \
-  X(cuTensorMapEncodeTiled)         \
   X(cuStreamCreate)                 \
   X(cuStreamIsCapturing)            \
   X(cuStreamBeginCapture)           \
@@ -55,9 +59,13 @@ class Driver {
 
   void check(CUresult result, const char* doing, const char* subject = "") const {
     if (result == CUDA_SUCCESS) return;
-    const char* text = nullptr;
+#ifdef __HIP_PLATFORM_AMD__
+    const char *prefix = "HIP error: ", *text = hipGetErrorString(result);
+#else
+    const char *prefix = "CUDA error: ", *text = nullptr;
     cuGetErrorString(result, &text);
-    throw std::runtime_error(std::string("CUDA error: ") + (text ? text : "unknown") + ", while " + doing + subject);
+#endif
+    throw std::runtime_error(std::string(prefix) + (text ? text : "unknown") + ", while " + doing + subject);
   }
 
   CUcontext primary_context(int device) {

@@ -50,6 +50,10 @@ class Lane {
   Recording* find(const Key& key) {
     auto found = entries_.find(key);
     if (found == entries_.end()) return nullptr;
+    if (found->second.recording->worn_out()) {
+      drop(found);
+      return nullptr;
+    }
     found->second.last_used = ++clock_;
     return found->second.recording.get();
   }

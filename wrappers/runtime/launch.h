@@ -5,7 +5,11 @@
 #include <map>
 #include <vector>
 
-#include "driver.h"
+#ifdef __HIP_PLATFORM_AMD__
+#include "amd.h"
+#else
+#include "nvidia.h"
+#endif
 
 namespace ix {
 
@@ -28,17 +32,13 @@ class Modules {
       CUfunction loaded;
       driver.check(driver.cuModuleLoadData(&module, key.second.data()), "loading ", info.entry);
       driver.check(driver.cuModuleGetFunction(&loaded, module, info.entry), "loading ", info.entry);
-      if (info.shared_bytes > kSharedBytesWithoutOptIn) {
-        auto attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        driver.check(driver.cuFuncSetAttribute(loaded, attribute, info.shared_bytes), "loading ", info.entry);
-      }
+      vendor::prepare(driver, info, loaded);
       function = loaded;
     }
     return {&info, function, context};
   }
 
  private:
-  static constexpr int kSharedBytesWithoutOptIn = 48 << 10;
   std::mutex mutex_;
   std::map<std::pair<int, std::string>, CUfunction> functions_;
 };
@@ -63,7 +63,7 @@ class Launch {
     kernel_ = &kernel;
     Word sizes[] = {words[0] * kernel.info->cluster, words[1], words[2]};
     for (int axis = 0; axis < 3; ++axis) {
-      if (sizes[axis] > INT32_MAX)
+      if (sizes[axis] > vendor::grid_limit(*kernel.info, axis))
         throw std::runtime_error(std::string("the grid is too large for ") + kernel.info->entry);
       grid_[axis] = static_cast<unsigned>(sizes[axis]);
     }
@@ -74,7 +74,8 @@ class Launch {
     for_each_param(kernel, words, [&](char kind, const Word* param) {
       // Little-endian: a narrower parameter reads the low bytes of its word.
       values_[index] = (param[0] < 0 ? 0 : reinterpret_cast<Word>(data[param[0]])) + param[1];
-      pointers_[index] = kind == 'm' ? encode(driver, maps_[index].map, values_[index], param + 2) : &values_[index];
+      pointers_[index] =
+          kind == 'm' ? vendor::encode(driver, maps_[index], values_[index], param + 2) : &values_[index];
       ++index;
     });
     return true;
@@ -82,62 +83,21 @@ class Launch {
 
   void enqueue(const Driver& driver, CUstream stream, bool dependent) {
     const KernelInfo& info = *kernel_->info;
-    CUlaunchAttribute attributes[3];
-    unsigned count = 0;
-    if (info.cooperative) {
-      attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-      attributes[count++].value.cooperative = 1;
-    }
-    if (dependent && info.dependent_launch) {
-      attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-      attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-    }
-    if (info.cluster > 1) {
-      attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-      attributes[count++].value.clusterDim = {static_cast<unsigned>(info.cluster), 1, 1};
-    }
-    unsigned threads = info.threads, shared = info.shared_bytes;
-    CUlaunchConfig config{grid_[0], grid_[1], grid_[2], threads, 1, 1, shared, stream, attributes, count};
-    driver.check(driver.cuLaunchKernelEx(&config, kernel_->function, pointers_.data(), nullptr), "launching ",
-                 info.entry);
+    driver.check(vendor::launch(driver, info, kernel_->function, grid_, pointers_.data(), stream, dependent),
+                 "launching ", info.entry);
   }
 
   void repoint(const Driver& driver, CUgraphExec graph, CUgraphNode node) {
-    const KernelInfo& info = *kernel_->info;
-    unsigned threads = info.threads, shared = info.shared_bytes;
-    CUDA_KERNEL_NODE_PARAMS params{kernel_->function, grid_[0], grid_[1], grid_[2], threads, 1, 1, shared,
-                                   pointers_.data()};
-    driver.check(driver.cuGraphExecKernelNodeSetParams(graph, node, &params), "re-pointing ", info.entry);
+    auto params = vendor::node(*kernel_->info, kernel_->function, grid_, pointers_.data());
+    driver.check(driver.cuGraphExecKernelNodeSetParams(graph, node, &params), "re-pointing ", kernel_->info->entry);
   }
 
  private:
-  struct alignas(128) AlignedMap {
-    CUtensorMap map;
-  };
-
-  // The driver wants the innermost dimension first, and the strides of the others in bytes.
-  static void* encode(const Driver& driver, CUtensorMap& map, Word address, const Word* words) {
-    int rank = static_cast<int>(words[3]);
-    cuuint64_t sizes[5], strides[5];
-    cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
-    for (int dim = 0; dim < rank; ++dim) {
-      box[rank - 1 - dim] = static_cast<cuuint32_t>(words[4 + dim]);
-      sizes[rank - 1 - dim] = words[4 + rank + dim];
-      strides[rank - 1 - dim] = words[4 + 2 * rank + dim] * words[1];
-    }
-    driver.check(driver.cuTensorMapEncodeTiled(&map, static_cast<CUtensorMapDataType>(words[0]), rank,
-                                               reinterpret_cast<void*>(address), sizes, strides + 1, box, steps,
-                                               CU_TENSOR_MAP_INTERLEAVE_NONE, static_cast<CUtensorMapSwizzle>(words[2]),
-                                               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                 "encoding a tensor map");
-    return &map;
-  }
-
   const Kernel* kernel_ = nullptr;
   unsigned grid_[3] = {};
   std::vector<Word> values_;
   std::vector<void*> pointers_;
-  std::vector<AlignedMap> maps_;
+  std::vector<vendor::TensorMap> maps_;
 };
 
 }  // namespace ix

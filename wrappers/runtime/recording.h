@@ -19,6 +19,7 @@ class Recording {
   // False for a region that could not be recorded, which is remembered so that it is not tried again.
   bool usable() const { return executable_ != nullptr; }
   size_t size() const { return size_; }
+  bool worn_out() const { return repoints_ >= vendor::kRepointsPerRecording; }
 
   void capture(CUstream stream, void (*body)(const void*), const void* context) {
     // Relaxed, so that what other threads do meanwhile, such as allocating, is not made an error.
@@ -74,6 +75,7 @@ class Recording {
     }
     Counters& counters = driver_.platform.counters;
     count(counters.repointed_nodes, stale_.size());
+    repoints_ += stale_.size();
     for (; !stale_.empty(); stale_.pop_back()) {  // a node that fails stays stale for the next call
       Node& node = *stale_.back();
       launch.resolve(driver_, *node.kernel, node.words.data(), data);
@@ -101,7 +103,7 @@ class Recording {
   Driver& driver_;
   CUgraph graph_ = nullptr;  // kept, since its nodes are the handles for re-pointing
   CUgraphExec executable_ = nullptr;
-  size_t size_ = 0;
+  size_t size_ = 0, repoints_ = 0;
   std::vector<Node> nodes_;
   std::vector<Operand> operands_;
   std::vector<Node*> stale_;

@@ -1,4 +1,6 @@
 // The Python module that runs a built wrapper on torch's tensors.
+#include <ATen/record_function.h>
+
 #include <algorithm>
 
 #include "native.h"
@@ -49,6 +51,8 @@ class Runner {
     TORCH_CHECK(library_, dlerror());
     program_ = static_cast<const Program*>(dlsym(library_.get(), "ix_program"));
     TORCH_CHECK(program_ && program_->abi_version == kAbiVersion, path, " is not a wrapper of this version");
+    std::string file(path);  // ends in a hash, which tells graphs apart
+    label_ = std::string("inductor_ext ") + program_->name + " " + file.substr(file.rfind('-') + 1, 8);
     for (const OpInfo& op : program_->ops) {
       ops_.push_back(std::string_view(op.name).starts_with("aten::") ? std::optional(TorchHost::find(op))
                                                                      : std::nullopt);
@@ -86,6 +90,10 @@ class Runner {
     count(platform.counters.calls);
     {
       WithoutGil released;
+      std::optional<at::RecordFunction> range;
+      if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
+        range.emplace(std::move(*callbacks)).before(label_.c_str());
+      }
       Call call{&host, nullptr, host.data.data(), cpu_kernels_.data()};
       gpu_ ? gpu_->run(call) : program_->run(call);
     }
@@ -119,6 +127,7 @@ class Runner {
  private:
   std::unique_ptr<void, int (*)(void*)> library_;
   Owned constants_;
+  std::string label_;
   const Program* program_ = nullptr;
   OpHandles ops_;
   std::vector<void*> cpu_kernels_;

@@ -1,5 +1,5 @@
 // The GPU runtime's view of torch. What is needed on every call is done here; what is needed only to record is left
-// to a Python object, the `Gpu` of inductor_ext/devices.
+// to a Python object, made in inductor_ext/inductor/host.py.
 #pragma once
 
 #include <ATen/Context.h>

@@ -1,0 +1,5 @@
+"""The CPU."""
+
+from . import Host
+
+DEVICE = Host()

@@ -1,0 +1,47 @@
+// What HIP does differently from CUDA, beyond its names. nvidia.h has the same functions.
+#pragma once
+
+#include "driver.h"
+
+namespace ix::vendor {
+
+// HIP gives each update of a node new argument memory, and frees that only with the graph.
+constexpr size_t kRepointsPerRecording = 1 << 16;
+
+struct TensorMap {};
+
+inline void* encode(const Driver&, TensorMap&, Word, const Word*) {
+  throw std::runtime_error("AMD GPUs have no tensor maps");
+}
+
+inline void prepare(const Driver&, const KernelInfo& info, hipFunction_t) {
+  if (info.cooperative || info.cluster > 1) {
+    throw std::runtime_error(std::string(info.entry) +
+                             " needs a cooperative or cluster launch, which HIP's runtime lacks");
+  }
+}
+
+// HIP counts an axis's threads in 32 bits.
+inline Word grid_limit(const KernelInfo& info, int axis) {
+  return axis ? INT32_MAX : std::min<Word>(INT32_MAX, UINT32_MAX / info.threads);
+}
+
+inline hipError_t launch(const Driver& driver, const KernelInfo& info, hipFunction_t function, const unsigned* grid,
+                         void** arguments, hipStream_t stream, bool) {
+  return driver.hipModuleLaunchKernel(function, grid[0], grid[1], grid[2], info.threads, 1, 1, info.shared_bytes,
+                                      stream, arguments, nullptr);
+}
+
+// `func` takes a module's function as well as a host one.
+inline hipKernelNodeParams node(const KernelInfo& info, hipFunction_t function, const unsigned* grid,
+                                void** arguments) {
+  hipKernelNodeParams params{};
+  params.func = function;
+  params.gridDim = dim3(grid[0], grid[1], grid[2]);
+  params.blockDim = dim3(info.threads);
+  params.sharedMemBytes = info.shared_bytes;
+  params.kernelParams = arguments;
+  return params;
+}
+
+}  // namespace ix::vendor

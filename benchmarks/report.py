@@ -17,6 +17,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "rotating_ratio": ("rotating", "{:.3f}x".format),
     "first_call_cold": ("cold s", "{:.2f}".format),
     "first_call_warm": ("warm s", "{:.2f}".format),
+    "wrapper_build": ("wrapper s", "{:.2f}".format),
     "peak_bytes": ("peak MB", lambda value: f"{value / 2**20:.0f}"),
     "launches": ("launches", str),
     "error": ("error", "{:.1e}".format),

@@ -129,6 +129,8 @@ class Runner:
             for name, actual in (process.ask("values") or {}).items():
                 if name in expected:
                     row[name] = float(np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name]))
+            if row["mode"] == worker.OURS:
+                row["wrapper_build"] = process.ask("wrapper_build")
             if self.device == "cuda":
                 row["host_seconds"] = process.ask("host")
                 if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT | GENERATE:

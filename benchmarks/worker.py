@@ -5,10 +5,12 @@ import gc
 import itertools
 import os
 import statistics
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -117,6 +119,17 @@ class Worker:
             fixed.append(self.steady(seconds / 5))
         ratio = statistics.median(a / b for a, b in zip(rotating, fixed, strict=True))
         return {"rotating_ratio": ratio, "rotating_counters": dict(inductor_ext.counters() - before)}
+
+    def wrapper_build(self) -> float:
+        """The time to build the largest generated wrapper again."""
+        from inductor_ext.inductor import workers
+        from inductor_ext.wrappers import build, cache
+
+        source = max((file.read_text() for file in workers.cache().root.glob("wrapper-*.cpp")), key=len)
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            build.build_wrapper(cache.Cache(Path(folder)), source)
+            return time.perf_counter() - start
 
     def kernels(self) -> list[tuple[str, int, float]]:
         """Each kernel's name, launches and total microseconds in one call, the costliest first."""

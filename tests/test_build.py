@@ -1,8 +1,12 @@
+import ast
 import ctypes
+import gc
+import time
 
 import pytest
 
 from inductor_ext.codegen import cpp
+from inductor_ext.inductor import workers
 from inductor_ext.wrappers import build
 from inductor_ext.wrappers.cache import Cache
 
@@ -31,3 +35,17 @@ def test_a_failing_compiler_is_quoted_and_leaves_nothing(tmp_path):
     with pytest.raises(build.BuildError, match="nonsense"):
         build.build_wrapper(Cache(tmp_path), "nonsense")
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_threads_may_parse_while_the_collector_runs():
+    def parse(depth):
+        return parse(depth - 1) if depth else len(ast.parse("x = [1, 2]\n" * 300).body)
+
+    def switch_threads(*_):
+        time.sleep(1e-4)
+
+    gc.callbacks.append(switch_threads)
+    try:
+        assert set(workers.pool().map(parse, range(20))) == {300}
+    finally:
+        gc.callbacks.remove(switch_threads)

@@ -42,7 +42,7 @@ def launches(report):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 70, 33), (5, 33, 17), (67, 96, 48)])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 70, 33), (5, 33, 17), (67, 56, 48)])
 def test_matmul_with_an_epilogue(make, dtype, m, k, n):
     args = [make(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,), (m, n))]
     report = verify(lambda x, w, b, r: F.gelu(F.linear(x, w, b) / 8) + r, *args, uses="matmul")
@@ -66,6 +66,29 @@ def test_matmul_passes_on_non_finite_values(make, m):
     x, w = make(m, 40), make(24, 40)
     w[3, 5], w[7, 0], w[9, 39] = math.inf, math.nan, -math.inf
     verify(F.linear, x, w, uses="matmul")
+
+
+@pytest.mark.parametrize("k", [128, 256])
+def test_float32_products_of_many_rows_split_k(make, k):
+    def function(x, a, b):
+        return F.silu(F.linear(x, a)) * F.linear(x, b)
+
+    verify(function, make(70, k) / 8, make(19, k), make(19, k), uses="matmul sibling_matmuls")
+
+
+@pytest.mark.parametrize("m", [1, 5])
+def test_float32_gate_of_few_rows(make, m):
+    args = make(m, 40), make(9, 40), make(9, 40)
+    report = verify(lambda x, a, b: F.silu(F.linear(x, a)) * F.linear(x, b), *args, uses="gated_matmul")
+    assert launches(report) == 1
+
+
+def test_weights_after_attention_are_prefetched(make):
+    def function(x, query, keys, out):
+        attended = F.scaled_dot_product_attention(F.linear(x, query).view(1, 2, 1, 16), keys, keys)
+        return F.linear(attended.reshape(1, 32), out)
+
+    verify(function, make(1, 32) / 6, make(32, 32), make(1, 2, 7, 16), make(8, 32), uses="weight_prefetch")
 
 
 def test_split_k_is_added_up_by_the_norm_that_follows(make):
@@ -157,8 +180,8 @@ def test_convolution(make, dtype, channels, kernel, settings):
         for shape in ((2, channels, 9, 11), (20, channels, *kernel))
     )
     vectors = make(20, dtype=dtype), make(20, dtype=dtype), make(20, dtype=dtype).abs() + 1
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        assert launches(verify(function, x, w, *vectors, uses="convolution")) <= 2
+    tolerance = max(TOLERANCE[dtype], TOLERANCE[torch.float16])  # torch allows TF32 in convolutions by default
+    assert launches(verify(function, x, w, *vectors, uses="convolution", tolerance=tolerance)) <= 2
 
 
 def test_convolution_follows_the_tf32_switch(make):

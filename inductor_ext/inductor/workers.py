@@ -1,18 +1,37 @@
 """The threads that run compilers, and the folder that they write to."""
 
+import ast
 import concurrent.futures
 import functools
+import inspect
 import os
+import sys
+import threading
 from pathlib import Path
+from typing import Any
 
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from ..wrappers.cache import Cache
 
 
+def _parse_one_at_a_time() -> None:
+    """Before Python 3.11.8 and 3.12.2, `ast.parse` can fail if another thread parses meanwhile, as Triton's do."""
+    parse, lock = inspect.unwrap(ast.parse), threading.RLock()
+
+    @functools.wraps(parse)
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return parse(*args, **kwargs)
+
+    ast.parse = locked
+
+
 @functools.cache
 def pool() -> concurrent.futures.ThreadPoolExecutor:
     """Threads suffice: g++ and ptxas are processes, and Triton's passes let go of the GIL."""
+    if (3, 11) <= sys.version_info < (3, 11, 8) or (3, 12) <= sys.version_info < (3, 12, 2):
+        _parse_one_at_a_time()
     return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="inductor_ext")
 
 

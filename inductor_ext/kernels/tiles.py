@@ -31,7 +31,7 @@ def vector_tile(n: int, k: int, weights: int, itemsize: int, machine: Machine) -
     """A program holds whole rows of its `weights` weights in registers."""
     depth = power_of_two(k)
     budget = 32768 // (itemsize * weights * depth)
-    columns = max(1, min(budget, power_of_two(n // (2 * machine.processors)) // 2))
+    columns = max(1, min(budget, 64, power_of_two(n // (2 * machine.processors)) // 2))
     return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 8192)))
 
 
@@ -72,6 +72,13 @@ def matrix_tile(
         if fits and whole and (run % 32 or run % depth == 0):
             tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))
     return min(tiles, key=cost)
+
+
+def scalar_tile(m: int, n: int, k: int, machine: Machine, *, may_split: bool) -> Tile:
+    """Without matrix units, small programs that keep many sums in each thread are best, and as many as K allows."""
+    splits = 8 if may_split and k % 128 == 0 else 1
+    columns = 64 if ceil_div(m, 32) * ceil_div(n, 64) * splits >= machine.processors / 2 else 16
+    return Tile(32, columns, 16 if k % (32 * splits) else 32, splits, warps=2, stages=3)
 
 
 def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import inspect
 import re
 import sys
 import types
@@ -115,7 +116,7 @@ class Fingerprint:
         )
         if inspectable and hasattr(value, "__dict__") and depth < _OBJECT_DEPTH:
             return (type(value), vars(value)), depth + 1
-        return (re.sub("0x[0-9a-f]+", "", repr(value)), getattr(value, "__wrapped__", None)), depth
+        return (re.sub("0x[0-9a-f]+", "", repr(value)), inspect.getattr_static(value, "__wrapped__", None)), depth
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
         digest, names = _code(function.__code__)

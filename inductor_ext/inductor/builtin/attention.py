@@ -1,5 +1,6 @@
 """Attention without gradients, where the queries are few."""
 
+import functools
 import math
 from typing import Any
 
@@ -23,7 +24,7 @@ foreign.library.define(
 OP = torch.ops.inductor_ext.attention.default
 
 _SMALL_FLOPS = 2e9
-_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 1.5e8
+_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 3e7
 _FEW_ROWS = 16
 _SKIP_BYTES = 4 << 20  # with less to read, waiting for the mask costs more than the blocks that it saves
 
@@ -98,12 +99,8 @@ def compute(
 @register_lowering(OP, type_promotion_kind=None)
 def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
     inputs = {"Q": templates.in_memory(q), "K": templates.in_memory(k), "V": templates.in_memory(v)}
-    (batch, heads, queries, d), kv_heads, keys, dv = (
-        map(int, q.get_size()),
-        int(k.get_size()[1]),
-        k.get_size()[2],
-        int(v.get_size()[3]),
-    )
+    batch, heads, queries, d = map(int, q.get_size())
+    kv_heads, keys, dv = int(k.get_size()[1]), k.get_size()[2], int(v.get_size()[3])
     if mask is not None:
         inputs["MASK"] = templates.in_memory(
             lowerings[aten.expand](ir.TensorBox(templates.in_memory(mask)), [batch, heads, queries, keys])
@@ -120,69 +117,40 @@ def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any
     skip = bool(kind) and batch * kv_heads * typical * (d + dv) * dtype.itemsize > _SKIP_BYTES
     names = ["Q", "K", "V", "MASK" if kind else "Q"]
     layouts = ", ".join(f"({{{{stride({name!r})}}}})" for name in names)
-    constants: tuple[Any, ...] = (
-        kv_heads,
-        group,
-        queries,
-        d,
-        dv,
-        scale,
-        causal,
-        kind,
-        skip,
-        tile.rows,
-        tile.columns,
-        block_d,
-        block_dv,
-        tile.splits,
-        machine.hopper,
-    )
     body = [
-        "result, top, weight, batch, query, head, column, real = "
-        f"attention_tile({', '.join(names)}, {layouts}, {{{{size('K', 2)}}}}, {str(constants)[1:]}",
+        f"result, top, weight, batch, query, head, column, real = attention_tile({', '.join(names)}, {layouts}, "
+        f"{{{{size('K', 2)}}}}, {kv_heads}, {group}, {queries}, {d}, {dv}, {scale}, {causal}, {kind}, {skip}, "
+        f"{tile.rows}, {tile.columns}, {block_d}, {block_dv}, {tile.splits}, {machine.hopper})",
         f"inside = real & (column < {dv})",
         f"row = (batch * {queries} + query) * {heads} + head",
     ]
     rows, shape = batch * queries * heads, (tile.rows, block_dv)
     grid = (batch * kv_heads, tiles.ceil_div(group * queries, tile.rows), tile.splits)
     layout = ir.FixedLayout(device, dtype, [rows, dv])
+    attend = functools.partial(templates.launch, "attention.attention_tile", shape=shape, grid=grid, tile=tile)
     if tile.splits == 1:
-        result = templates.launch(
-            "attention.attention_tile", inputs, body, layout, ("row", "column"), shape, grid, tile
-        )
+        result = attend(inputs, body, layout, ("row", "column"))
     else:
-        statistics = templates.in_memory(
-            empty_strided([rows, tile.splits, 2], None, dtype=torch.float32, device=device)
-        )
+        statistics = empty_strided([rows, tile.splits, 2], None, dtype=torch.float32, device=device)
+        inputs["STATISTICS"] = statistics = templates.in_memory(statistics)
         body += [
             "split = tl.program_id(2) + 0 * row",
             f"tl.store(STATISTICS + (row * {tile.splits} + split) * 2, top, real)",
             f"tl.store(STATISTICS + (row * {tile.splits} + split) * 2 + 1, weight, real)",
         ]
         partial = ir.FixedLayout(device, torch.float32, [rows, tile.splits, dv])
-        inputs["STATISTICS"] = statistics
-        totals = templates.launch(
-            "attention.attention_tile",
-            inputs,
-            body,
-            partial,
-            ("row", "split", "column"),
-            shape,
-            grid,
-            tile,
-            [statistics],
-        )
-        constants = (rows, dv, tile.splits, 1, tiles.power_of_two(tile.splits), block_dv, machine.hopper)
-        body = [f"result, row, column, inside = join_splits(TOTALS, STATISTICS, {str(constants)[1:]}"]
-        inputs = {"TOTALS": templates.in_memory(totals), "STATISTICS": statistics}
-        result = templates.launch(
-            "attention.join_splits",
-            inputs,
-            body,
-            layout,
-            ("row", "column"),
-            (1, block_dv),
-            (rows, 1, 1),
-            tiles.Tile(1, block_dv, 1, warps=1),
-        )
+        totals = attend(inputs, body, partial, ("row", "split", "column"), written=[statistics])
+        result = _joined(templates.in_memory(totals), statistics, layout, block_dv, machine.hopper)
     return lowerings[aten.permute](lowerings[aten.view](result, [batch, queries, heads, dv]), [0, 2, 1, 3])
+
+
+def _joined(totals: Any, statistics: Any, layout: Any, width: int, hopper: bool) -> Any:
+    rows, splits, dv = map(int, totals.get_size())
+    body = [
+        f"result, row, column, inside = join_splits(TOTALS, STATISTICS, {rows}, {dv}, {splits}, 1, "
+        f"{tiles.power_of_two(splits)}, {width}, {hopper})"
+    ]
+    inputs, tile = {"TOTALS": totals, "STATISTICS": statistics}, tiles.Tile(1, width, 1, warps=1)
+    return templates.launch(
+        "attention.join_splits", inputs, body, layout, ("row", "column"), (1, width), (rows, 1, 1), tile
+    )

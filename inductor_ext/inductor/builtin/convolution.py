@@ -22,7 +22,6 @@ foreign.library.define(f"convolution({_ARGUMENTS}, bool tf32) -> Tensor", tags=(
 foreign.library.define(f"depthwise({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
 
 _SMALL_FLOPS = 2e9
-_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 6e7
 _SMALL_DEPTHWISE = 3e7  # multiplications
 
 
@@ -67,8 +66,9 @@ def applies(
     _: Pair,
     groups: int,
 ) -> bool:
-    plain_float = x.dtype == torch.float32 and not templates.allows_tf32(x.dtype, "conv")
-    limit = _SMALL_FLOPS_WITHOUT_MATRIX_UNITS if plain_float else _SMALL_FLOPS / (1 if x.shape[1] % 8 == 0 else 4)
+    if templates.is_scalar_arithmetic(x.dtype, templates.allows_tf32(x.dtype, "conv")):
+        return False
+    limit = _SMALL_FLOPS / (1 if x.shape[1] % 8 == 0 else 4)
     return (
         groups == 1
         and 2 * _multiplications(x, weight, bias, stride, padding, dilation, transposed) <= limit

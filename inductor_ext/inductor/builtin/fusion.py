@@ -143,8 +143,16 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
     return None
 
 
+def _needs_splits(node: Node) -> bool:
+    """A gate keeps K whole, which scalar arithmetic on more than a few rows cannot afford."""
+    given = _arguments(node)
+    x, weight = _value(given["x"]), _value(given["weights"][0])
+    scalar = templates.is_scalar_arithmetic(x.dtype, given["tf32"])
+    return scalar and not matmul.is_vector_product(len(x), len(weight), weight.shape[1], weight.stride(), scalar)
+
+
 def gates(graph: Graph) -> Iterator[Node]:
-    for family in _families(graph):
+    for family in (each for each in _families(graph) if not _needs_splits(each[0])):
         for pair in itertools.pairwise(family):
             if (
                 all(node.users for node in pair)
@@ -280,9 +288,9 @@ def norms(graph: Graph) -> Iterator[Node]:
     for node in _products(graph):
         given = _arguments(node)
         shape = _value(given["x"]).shape
-        if matmul.is_vector_product(shape[0], shape[1], _value(given["weights"][0]).stride()) and (
-            norm := _norm(given["x"])
-        ):
+        if matmul.is_vector_product(
+            shape[0], shape[1], _value(node).shape[1], _value(given["weights"][0]).stride()
+        ) and (norm := _norm(given["x"])):
             with graph.inserting_before(node):
                 norm["x"] = _emit(graph, node, aten.reshape.default, norm["x"], list(shape))
             given |= norm

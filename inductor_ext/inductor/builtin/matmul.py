@@ -26,7 +26,8 @@ OP = torch.ops.inductor_ext.matmul.default
 
 LONGEST_ROW = 16384  # that the vector kernel holds in registers
 _SMALL_FLOPS = 1.7e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
-_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e7
+_SMALL_SCALAR_FLOPS, _SMALL_SCALAR_RESULT = 2e8, 1e5  # where cuBLAS's large float32 tiles leave the GPU idle
+_REREAD_BYTES = 24 << 20
 _FEW_ROWS = 64
 _PREFETCH_BYTES = 16 << 20
 _AHEAD_BYTES = 16 << 20
@@ -40,8 +41,10 @@ def _fake(
     return x.new_empty(x.shape[0], weights[0].shape[1] if gate else sum(each.shape[1] for each in weights))
 
 
-def is_vector_product(m: int, k: int, weight_strides: Sequence[int]) -> bool:
-    return m == 1 and k <= LONGEST_ROW and weight_strides[0] == 1
+def is_vector_product(m: int, k: int, n: int, weight_strides: Sequence[int], scalar: bool = False) -> bool:
+    """With `scalar` arithmetic a few rows are quickest one by one, each reading the weights from the cache."""
+    few = m == 1 or (scalar and m <= _FEW_ROWS and 4 * m * n * k <= _REREAD_BYTES)
+    return few and k <= LONGEST_ROW and weight_strides[0] == 1
 
 
 def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
@@ -51,12 +54,14 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     (m, k), n = x.shape, weight.shape[1]
     if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535 or not templates.has_matrix_units(x):
         return False
-    if is_vector_product(m, k, weight.stride()):
+    scalar = templates.is_scalar_arithmetic(x.dtype, templates.allows_tf32(x.dtype, "matmul"))
+    if is_vector_product(m, k, n, weight.stride(), scalar):
         return True
     if k > 64 * n + 4096:  # too few tiles to fill the GPU
         return False
-    if x.dtype == torch.float32 and not templates.allows_tf32(x.dtype, "matmul"):
-        return 2 * m * n * k <= _SMALL_FLOPS_WITHOUT_MATRIX_UNITS
+    if scalar:
+        is_split_well = m > 16 and k % 128 == 0 and m * n <= _SMALL_SCALAR_RESULT
+        return (k <= 64 and m * n <= _SMALL_SCALAR_RESULT) or (is_split_well and 2 * m * n * k <= _SMALL_SCALAR_FLOPS)
     vectorised = all(1 in each.stride() and max(each.stride()) % 16 == 0 for each in (x, weight))
     return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (
         vectorised and m <= _FEW_ROWS and x.dtype != torch.float32
@@ -130,12 +135,10 @@ def _lower(
     x, weights = templates.in_memory(x), [templates.in_memory(each) for each in weights]
     (m, k), widths = map(int, x.get_size()), tuple(int(each.get_size()[1]) for each in weights)
     layouts = {tuple(templates.strides(each)) for each in weights}
-    if len(layouts) > 1 or (
-        norm and next(iter(layouts))[0] != 1
-    ):  # computed weights, laid out otherwise than was traced
-        weights = [
-            templates.in_memory(ir.ExternKernel.require_exact_strides(ir.TensorBox(each), [1, k])) for each in weights
-        ]
+    if len(layouts) > 1 or (norm and next(iter(layouts))[0] != 1):
+        # These were computed, and laid out otherwise than was traced.
+        relaid = (ir.ExternKernel.require_exact_strides(ir.TensorBox(each), [1, k]) for each in weights)
+        weights = [templates.in_memory(each) for each in relaid]
     vectors = {f"B{n}": each for n, each in enumerate(biases)} | {"GAIN": gain, "SHIFT": shift}
     inputs = {"X": x, **{f"W{n}": each for n, each in enumerate(weights)}}
     inputs |= {
@@ -150,69 +153,41 @@ def _lower(
         "(" + "".join(f"{prefix}{n}, " for n in range(len(weights))) + ")" for prefix in ("W", "B" if biases else "W")
     )
     n = widths[0] if gate else sum(widths)
-    vector = norm or is_vector_product(m, k, (w_k, w_n))
+    scalar = templates.is_scalar_arithmetic(dtype, tf32)
+    vector = norm or is_vector_product(m, k, max(widths), (w_k, w_n), scalar)
     if vector:
-        tile = tiles.vector_tile(n, k, together, dtype.itemsize, machine)
+        tile = tiles.vector_tile(m * n, k, together, dtype.itemsize, machine)
+    elif scalar:
+        tile = tiles.scalar_tile(m, n, k, machine, may_split=not gate)
     else:
-        tile = tiles.matrix_tile(
-            m, n, k, together, dtype.itemsize, machine, joining=None if gate else cost_of_joining()
-        )
+        joining = None if gate else cost_of_joining()
+        tile = tiles.matrix_tile(m, n, k, together, dtype.itemsize, machine, joining=joining)
     ragged = any(width % tile.columns for width in widths)
     column_tiles = sum(tiles.ceil_div(width, tile.columns) for width in widths[: 1 if gate else None])
-    if vector:
-        function, grid = "vector_tile", (column_tiles, 1, 1)
-        still = all(map(templates.is_still, (each for name, each in inputs.items() if name not in ("X", "SHIFT"))))
-        scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
-        constants: tuple[Any, ...] = (
-            widths,
-            k,
-            x_k,
-            w_n,
-            bool(biases),
-            bool(gate),
-            norm,
-            gain is not None,
-            shift is not None,
-            epsilon,
-            tile.columns,
-            tile.depth,
-            ragged or tile.depth != k,
-            still,
-            machine.hopper,
+    result = f"result = {gate or 'first'}"
+    if not vector:
+        product = (
+            f"first, second, row, column, inside = matrix_tile(X, {pointers}, {prefetched(weights)}, {m}, {widths}, "
+            f"{k}, {x_m}, {x_k}, {w_k}, {w_n}, {bool(biases)}, {bool(gate)}, {tf32}, {tile.rows}, {tile.columns}, "
+            f"{tile.depth}, {tile.splits}, {ragged}, {k % (tile.depth * tile.splits) != 0}, {machine.hopper})"
         )
-        body = [
-            f"first, second, column, inside = vector_tile(X, {pointers}, {scales}, {str(constants)[1:]}",
-            "row = 0 * column",
-        ]
-        budget = _AHEAD_BYTES if machine.hopper else 0
-        for index, each in enumerate(map(templates.in_memory, ahead or ())):
-            if count := min(budget, dense_bytes(each)):
-                inputs[f"AHEAD{index}"], budget = each, budget - count
-                body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles})")
-    else:
-        function, grid = "matrix_tile", (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits)
-        constants = (
-            prefetched(weights),
-            m,
-            widths,
-            k,
-            x_m,
-            x_k,
-            w_k,
-            w_n,
-            bool(biases),
-            bool(gate),
-            tf32,
-            *tile[:4],
-            ragged,
-            k % (tile.depth * tile.splits) != 0,
-            machine.hopper,
-        )
-        body = [f"first, second, row, column, inside = matrix_tile(X, {pointers}, {str(constants)[1:]}"]
-    body.append(f"result = {gate or 'first'}")
-    return finish(
-        f"matmul.{function}", inputs, body, (m, n), grid, tile, regular=not vector and (len(weights) == 1 or not ragged)
-    )
+        grid, regular = (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits), len(weights) == 1 or not ragged
+        return finish("matmul.matrix_tile", inputs, [product, result], (m, n), grid, tile, regular)
+    still = all(templates.is_still(each) for name, each in inputs.items() if name not in ("X", "SHIFT"))
+    scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
+    row = "tl.program_id(1)" if m > 1 else "0"
+    body = [
+        f"first, second, column, inside = vector_tile(X + {row} * {x_m}, {pointers}, {scales}, {widths}, {k}, {x_k}, "
+        f"{w_n}, {bool(biases)}, {bool(gate)}, {norm}, {gain is not None}, {shift is not None}, {epsilon}, "
+        f"{tile.columns}, {tile.depth}, {ragged or tile.depth != k}, {still}, {machine.hopper})",
+        f"row = {row} + 0 * column",
+    ]
+    budget = _AHEAD_BYTES if machine.hopper else 0
+    for index, each in enumerate(map(templates.in_memory, ahead or ())):
+        if count := min(budget, dense_bytes(each)):
+            inputs[f"AHEAD{index}"], budget = each, budget - count
+            body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles})")
+    return finish("matmul.vector_tile", inputs, [*body, result], (m, n), (column_tiles, m, 1), tile, regular=False)
 
 
 def finish(

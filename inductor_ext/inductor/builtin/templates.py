@@ -60,6 +60,11 @@ def allows_tf32(dtype: torch.dtype, operation: str) -> bool:
     )
 
 
+def is_scalar_arithmetic(dtype: torch.dtype, tf32: bool) -> bool:
+    """NVIDIA's matrix units have no full float32, and Triton's product without them is slow."""
+    return dtype == torch.float32 and not tf32 and not torch.version.hip
+
+
 def in_memory(node: Any) -> Any:
     node = ir.ExternKernel.realize_input(node)
     ir.as_storage_and_layout(node, freeze=True)

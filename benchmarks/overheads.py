@@ -57,7 +57,11 @@ def _compare(workload: str, part: int, calls: int) -> list[float]:
 def main() -> None:
     print(f"import after torch: {import_seconds() * 1e3:.1f} ms")
     without, with_them = _compare("bert_b1", 0, 1)
-    print(f"{COUNT} idle overrides, compiling one BERT layer: {without:.3f} s without, {with_them:.3f} s with")
+    with torch._inductor.utils.fresh_cache():
+        cold = _round("bert_b1", False, 1)[0]
+    added = with_them - without
+    print(f"{COUNT} idle overrides add {added * 1e3:.0f} ms to compiling one BERT layer:", end=" ")
+    print(f"{added / cold:.1%} of a cold {cold:.1f} s, {added / without:.1%} of {without:.2f} s with kernels cached")
     without, with_them = _compare("tiny_mlp", 1, 5000)
     print(f"{COUNT} idle overrides, calling tiny_mlp: {without * 1e6:.1f} µs without, {with_them * 1e6:.1f} µs with")
 

@@ -35,6 +35,7 @@ class Worker:
         self.mode = mode
         self.case = WORKLOADS[workload](Setting(device, reference=mode == REFERENCE))
         self.input = self.case.new_input()
+        torch.cuda.empty_cache()
         self.function: Callable[..., Any] = self.case.model
         torch.set_grad_enabled(self.case.trains)
         if mode == REFERENCE:
@@ -73,6 +74,7 @@ class Worker:
             torch.cuda.empty_cache()
         for _ in range(5):
             self._timed(self.input)
+        torch.cuda.empty_cache()
 
     def values(self) -> dict[str, Any]:
         """Evenly spaced elements of the output and of each gradient."""

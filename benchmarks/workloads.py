@@ -25,7 +25,9 @@ class Setting:
 
     def make(self, model: Callable[[], torch.nn.Module]) -> Any:
         with torch.device(self.device):
-            return self.cast(model()).eval()
+            made = self.cast(model()).eval()
+        torch.cuda.empty_cache()  # many processes share the GPU
+        return made
 
     def depth(self, layers: int) -> int:
         return 1 if self.shrunk else layers
@@ -202,6 +204,8 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
     for label, parameter in model.named_parameters():
         if parameter.dim() == 1 and label.endswith(("weight", "gamma")):
             parameter.data.uniform_(0.3, 0.8)  # some start at zero, which would hide their branch from the error
+        elif parameter.dim() == 2 and not parameter.any():
+            parameter.data.normal_(std=0.02)
     model = setting.cast(model).to(memory_format=torch.channels_last).eval()
     return Case(
         model, lambda: setting.cast(torch.randn(batch, 3, side, side)).contiguous(memory_format=torch.channels_last)
@@ -227,7 +231,7 @@ THROUGHPUT: dict[str, Workload] = {
     "llama_prefill": llama_prefill,
     "gpt2_train": gpt2_train,
 }
-# No kernel or tile rule is tuned on these.
+# Other families, with odd sizes, which the tile rule is not fitted to.
 HELD_OUT: dict[str, Workload] = {
     "convnext_tiny": _in(torch.float16, vision, name="convnext_tiny", side=200),
     "mobilenetv3": _in(torch.float32, vision, name="mobilenetv3_large_100", side=231),

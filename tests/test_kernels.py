@@ -68,12 +68,39 @@ def test_matmul_passes_on_non_finite_values(make, m):
     verify(F.linear, x, w, uses="matmul")
 
 
-@pytest.mark.parametrize("k", [128, 256])
-def test_float32_products_of_many_rows_split_k(make, k):
-    def function(x, a, b):
-        return F.silu(F.linear(x, a)) * F.linear(x, b)
+def test_float32_products_that_cublas_wins_are_left_to_it(make):
+    report = verify(F.linear, make(70, 256), make(19, 256), uses="")
+    assert "builtin_matmul" not in report.winners()
 
-    verify(function, make(70, k) / 8, make(19, k), make(19, k), uses="matmul sibling_matmuls")
+
+def test_tiny_products_on_the_cpu_are_one_kernel():
+    x, w, b = torch.randn(7, 9), torch.randn(9, 9), torch.randn(9)
+    w[2, 3] = math.nan
+    assert (
+        launches(verify(lambda x, w, b: F.linear((x @ w[:, :2]).tanh(), w[:, 2:4], b), x, w, b, uses="tiny_matmul"))
+        == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "settings"),
+    [
+        ((2, 48, 7, 5), (60, 16, 3, 3), {"groups": 3, "padding": 1, "dilation": (1, 2)}),
+        ((1, 64, 6, 6), (64, 32, 2, 2), {"groups": 2, "stride": 2}),
+        ((1, 48, 19), (16, 24, 8), {"groups": 2, "padding": 4}),
+        ((2, 3, 33), (20, 3, 5), {"stride": 2, "dilation": 2, "padding": 1}),
+    ],
+)
+def test_grouped_and_one_dimensional_convolution(make, shape, weight, settings):
+    convolve = F.conv2d if len(shape) == 4 else F.conv1d
+    args = [
+        make(*each, dtype=torch.float16) for each in (shape, weight, weight[:1], (weight[0], *[1] * len(shape[2:])))
+    ]
+    verify(lambda x, w, b, scale: convolve(x, w, b, **settings).relu() * scale, *args, uses="convolution")
+
+
+def test_one_dimensional_depthwise(make):
+    verify(lambda x, w: F.conv1d(x, w, padding=3, groups=12), make(2, 12, 21), make(12, 1, 4), uses="depthwise")
 
 
 @pytest.mark.parametrize("m", [1, 5])

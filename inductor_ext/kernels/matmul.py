@@ -137,22 +137,29 @@ def matrix_tile(
 
 @triton.jit
 def convolution_tile(
-    X: Tensor, W: Tensor, BIAS: Tensor, BYTES: Constant, M: Constant, N: Constant, C: Constant,
+    X: Tensor, W: Tensor, BIAS: Tensor, BYTES: Constant, M: Constant, N: Constant, C: Constant, GROUPS: Constant,
     SIZE: Constant, OUT: Constant, KERNEL: Constant, STRIDE: Constant, PADDING: Constant, DILATION: Constant,
     HAS_BIAS: Constant, TF32: Constant, BM: Constant, BN: Constant, BK: Constant, SPLITS: Constant, HOPPER: Constant,
 ) -> Tuple:  # fmt: skip
-    """A product whose rows are output pixels. X and W are dense, with channels last. Pairs are (height, width)."""
-    RUN: tl.constexpr = KERNEL[1] * C  # one row of the window, which is contiguous unless it is dilated
+    """A product whose rows are output pixels. X and W are dense, with channels last. Pairs are (height, width).
+
+    N and C count the channels of one group.
+    """
+    RUN: tl.constexpr = KERNEL[1] * C  # one row of the window, which is contiguous unless it is dilated or grouped
     K: tl.constexpr = KERNEL[0] * RUN
     STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
     RAGGED_K: tl.constexpr = STEPS * BK * SPLITS != K
     m = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
-    n = tl.program_id(1) * BN + tl.arange(0, BN)
+    TILES: tl.constexpr = (N + BN - 1) // BN
+    PIXEL: tl.constexpr = C * GROUPS
+    group = tl.program_id(1) // TILES
+    n = tl.program_id(1) % TILES * BN + tl.arange(0, BN)
+    n, real = n + group * N, n < N
     top = m // OUT[1] % OUT[0] * STRIDE[0] - PADDING[0]
     left = m % OUT[1] * STRIDE[1] - PADDING[1]
-    corner = X + ((m // (OUT[0] * OUT[1]) * SIZE[0] + top) * SIZE[1] + left) * C
+    corner = X + ((m // (OUT[0] * OUT[1]) * SIZE[0] + top) * SIZE[1] + left) * PIXEL + group * C
     _start((W,), (BYTES,), HOPPER)
-    bias = _bias(BIAS, n, n < N, HAS_BIAS)
+    bias = _bias(BIAS, n, real, HAS_BIAS)
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(STEPS):
         first = (tl.program_id(2) * STEPS + step) * BK
@@ -162,7 +169,7 @@ def convolution_tile(
             along = first % RUN // BK * BK + tl.arange(0, BK)[None, :]  # spelled so that its alignment shows
         else:
             row, column, along = k[None, :] // RUN, k[None, :] % RUN // C, k[None, :] % RUN
-        x_inside, w_inside = m < M, n[None, :] < N
+        x_inside, w_inside = m < M, real[None, :]
         if PADDING[0] > 0:
             x_inside &= (top + row * DILATION[0] >= 0) & (top + row * DILATION[0] < SIZE[0])
         if PADDING[1] > 0:
@@ -170,8 +177,8 @@ def convolution_tile(
         if RAGGED_K:
             x_inside &= k[None, :] < K
             w_inside &= k[:, None] < K
-        if DILATION[1] > 1:
-            along += column * ((DILATION[1] - 1) * C)
-        x = tl.load(corner + row * (DILATION[0] * SIZE[1] * C) + along, x_inside, 0.0)
+        if DILATION[1] * GROUPS > 1:
+            along += column * (DILATION[1] * PIXEL - C)
+        x = tl.load(corner + row * (DILATION[0] * SIZE[1] * PIXEL) + along, x_inside, 0.0)
         total = product(x, _load(W + n[None, :] * K + k[:, None], w_inside, RAGGED_K or N % BN != 0), total, TF32)
-    return total + bias, m, n[None, :], (m < M) & (n[None, :] < N)
+    return total + bias, m, n[None, :], (m < M) & real[None, :]

@@ -74,13 +74,6 @@ def matrix_tile(
     return min(tiles, key=cost)
 
 
-def scalar_tile(m: int, n: int, k: int, machine: Machine, *, may_split: bool) -> Tile:
-    """Without matrix units, small programs that keep many sums in each thread are best, and as many as K allows."""
-    splits = 8 if may_split and k % 128 == 0 else 1
-    columns = 64 if ceil_div(m, 32) * ceil_div(n, 64) * splits >= machine.processors / 2 else 16
-    return Tile(32, columns, 16 if k % (32 * splits) else 32, splits, warps=2, stages=3)
-
-
 def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:
     """`batches` counts key heads, `rows` the queries of all heads that share one."""
     block_rows = 16

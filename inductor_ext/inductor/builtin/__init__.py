@@ -20,7 +20,8 @@ def _builtin(
     name: str, targets: tuple[Any, ...], function: Any = None, cond: Callable[..., bool] | None = None, **more: Any
 ) -> Override:
     op = targets[0] if targets else None
-    return Override(f"{BUILTIN}_{name}", op, function, ("cuda",), cond, group=BUILTIN, targets=targets, **more)
+    fields = {"device": ("cuda",), "cond": cond, "group": BUILTIN, "targets": targets, **more}
+    return Override(f"{BUILTIN}_{name}", op, function, **fields)
 
 
 def _rewrite(name: str, op: Any) -> Override:
@@ -39,6 +40,7 @@ DEPENDENT_LAUNCH = _builtin("dependent_launch", ())
 COMBINED_LAUNCH = _builtin("combined_launch", ())
 OVERRIDES = (
     _builtin("matmul", _MATMULS, matmul.compute, matmul.applies, language="triton", late=True),
+    _builtin("tiny_matmul", _MATMULS, matmul.compute_tiny, matmul.is_tiny, device=("cpu",), late=True),
     _builtin("aligned_matmul", _MATMULS, alignment.compute, alignment.applies, late=True),
     _builtin("outer_product", (aten.bmm.default,), lambda a, b: a * b, matmul.is_outer_product, late=True),
     _builtin("convolution", _CONVOLUTION, convolution.compute, convolution.applies, language="triton", late=True),

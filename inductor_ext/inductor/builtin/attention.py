@@ -24,7 +24,7 @@ foreign.library.define(
 OP = torch.ops.inductor_ext.attention.default
 
 _SMALL_FLOPS = 2e9
-_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 3e7
+_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e6
 _FEW_ROWS = 16
 _SKIP_BYTES = 4 << 20  # with less to read, waiting for the mask costs more than the blocks that it saves
 

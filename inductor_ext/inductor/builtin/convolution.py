@@ -1,8 +1,9 @@
-"""Two-dimensional convolutions of small batches."""
+"""One- and two-dimensional convolutions of small batches."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -22,6 +23,7 @@ foreign.library.define(f"convolution({_ARGUMENTS}, bool tf32) -> Tensor", tags=(
 foreign.library.define(f"depthwise({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
 
 _SMALL_FLOPS = 2e9
+_MOST_GROUPS = 256
 _SMALL_DEPTHWISE = 3e7  # multiplications
 
 
@@ -44,65 +46,64 @@ for _name in ("convolution", "depthwise"):
     torch.library.register_fake(f"inductor_ext::{_name}", _fake, lib=foreign.library)
 
 
-def _multiplications(
-    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, transposed: bool
-) -> float:
-    """Infinite for a convolution that these kernels do not take."""
-    known = all(isinstance(n, int) for n in (*stride, *padding, *dilation)) and templates.is_static(x, weight, bias)
-    if transposed or x.dim() != 4 or x.dtype not in templates.FLOATS or not known:
-        return float("inf")
-    height, width = _output_size(x.shape[2:], weight.shape[2:], *_pairs(stride, padding, dilation))
-    return x.shape[0] * height * width * weight.numel()
+class _Call(NamedTuple):
+    """The arguments of aten.convolution."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    transposed: bool
+    output_padding: Pair
+    groups: int
+
+    def planar(self) -> tuple[Any, ...]:
+        """The arguments of our ops. A line is an image of one row."""
+        if self.x.dim() == 4:
+            return (*self[:3], *_pairs(self.stride, self.padding, self.dilation))
+        x, weight = self.x.unsqueeze(2), self.weight.unsqueeze(2)
+        return x, weight, self.bias, (1, self.stride[0]), (0, self.padding[0]), (1, self.dilation[0])
+
+    def multiplications(self) -> float:
+        """Infinite for a convolution that these kernels do not take."""
+        known = all(isinstance(n, int) for n in (*self.stride, *self.padding, *self.dilation, self.groups))
+        taken = not self.transposed and self.x.dim() in (3, 4) and self.x.dtype in templates.FLOATS
+        if not (known and taken and templates.is_static(*self[:3])):
+            return float("inf")
+        x, weight, _, *steps = self.planar()
+        return len(x) * math.prod(_output_size(x.shape[2:], weight.shape[2:], *steps)) * weight.numel()
+
+    def run(self, op: Any, *more: Any) -> torch.Tensor:
+        result = op(*self.planar(), *more)
+        return result if self.x.dim() == 4 else result.squeeze(2)
 
 
-def applies(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: Any,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    transposed: bool,
-    _: Pair,
-    groups: int,
-) -> bool:
-    if templates.is_scalar_arithmetic(x.dtype, templates.allows_tf32(x.dtype, "conv")):
+def applies(*args: Any) -> bool:
+    call = _Call(*args)
+    if templates.is_scalar_arithmetic(call.x.dtype, templates.allows_tf32(call.x.dtype, "conv")):
         return False
-    limit = _SMALL_FLOPS / (1 if x.shape[1] % 8 == 0 else 4)
-    return (
-        groups == 1
-        and 2 * _multiplications(x, weight, bias, stride, padding, dilation, transposed) <= limit
-        and templates.has_matrix_units(x)
-    )
+    flops = 2 * call.multiplications()
+    if flops > _SMALL_FLOPS or not templates.has_matrix_units(call.x):
+        return False
+    vectorised = call.weight.shape[1] % 8 == 0
+    return (vectorised and call.groups <= _MOST_GROUPS) or (call.groups == 1 and flops <= _SMALL_FLOPS / 4)
 
 
-def compute(
-    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any
-) -> torch.Tensor:
-    return torch.ops.inductor_ext.convolution(
-        x, weight, bias, *_pairs(stride, padding, dilation), templates.allows_tf32(x.dtype, "conv")
-    )
+def compute(*args: Any) -> torch.Tensor:
+    call = _Call(*args)
+    return call.run(torch.ops.inductor_ext.convolution, templates.allows_tf32(call.x.dtype, "conv"))
 
 
-def is_small_depthwise(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: Any,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    transposed: bool,
-    _: Pair,
-    groups: int,
-) -> bool:
-    small = _multiplications(x, weight, bias, stride, padding, dilation, transposed) <= _SMALL_DEPTHWISE
-    return small and 1 < groups == x.shape[1] == weight.shape[0] and weight[0].numel() <= 49
+def is_small_depthwise(*args: Any) -> bool:
+    call = _Call(*args)
+    small = call.multiplications() <= _SMALL_DEPTHWISE
+    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and call.weight[0].numel() <= 49
 
 
-def compute_depthwise(
-    x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Pair, padding: Pair, dilation: Pair, *rest: Any
-) -> torch.Tensor:
-    return torch.ops.inductor_ext.depthwise(x, weight, bias, *_pairs(stride, padding, dilation))
+def compute_depthwise(*args: Any) -> torch.Tensor:
+    return _Call(*args).run(torch.ops.inductor_ext.depthwise)
 
 
 def _channels_last(node: Any) -> Any:
@@ -117,29 +118,21 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
     inputs = {"X": _channels_last(x), "W": _channels_last(weight)}
     if bias is not None:
         inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))
-    (batch, channels, *size), (n, _, *kernel) = (map(int, each.get_size()) for each in (x, weight))
-    out = _output_size(size, kernel, stride, padding, dilation)
+    (batch, all_channels, *size), (n, channels, *kernel) = (map(int, each.get_size()) for each in (x, weight))
+    out, groups = _output_size(size, kernel, stride, padding, dilation), all_channels // channels
     m, k, machine = batch * out[0] * out[1], channels * kernel[0] * kernel[1], templates.machine(x.get_device())
-    tile = tiles.matrix_tile(
-        m, n, k, 1, x.get_dtype().itemsize, machine, joining=matmul.cost_of_joining(), run=channels
+    share = machine._replace(processors=max(1, machine.processors // groups))
+    joining = matmul.cost_of_joining()
+    tile = tiles.matrix_tile(m, n // groups, k, 1, x.get_dtype().itemsize, share, joining=joining, run=channels)
+    shapes = ", ".join(str(tuple(each)) for each in (size, out, kernel, stride, padding, dilation))
+    product = (
+        f"result, row, column, inside = convolution_tile(X, W, {'W' if bias is None else 'BIAS'}, "
+        f"{matmul.prefetched([inputs['W']])[0]}, {m}, {n // groups}, {channels}, {groups}, {shapes}, "
+        f"{bias is not None}, {tf32}, {tile.rows}, {tile.columns}, {tile.depth}, {tile.splits}, {machine.hopper})"
     )
-    shapes = map(tuple, (size, out, kernel, stride, padding, dilation))
-    constants = (
-        *matmul.prefetched([inputs["W"]]),
-        m,
-        n,
-        channels,
-        *shapes,
-        bias is not None,
-        tf32,
-        *tile[:4],
-        machine.hopper,
-    )
-    body = [
-        f"result, row, column, inside = convolution_tile(X, W, {'W' if bias is None else 'BIAS'}, {str(constants)[1:]}"
-    ]
-    grid = (tiles.ceil_div(m, tile.rows), tiles.ceil_div(n, tile.columns), tile.splits)
-    pixels = matmul.finish("matmul.convolution_tile", inputs, body, (m, n), grid, tile)
+    grid = (tiles.ceil_div(m, tile.rows), groups * tiles.ceil_div(n // groups, tile.columns), tile.splits)
+    regular = groups == 1 or n // groups % tile.columns == 0
+    pixels = matmul.finish("matmul.convolution_tile", inputs, [product], (m, n), grid, tile, regular)
     return lowerings[aten.permute](lowerings[aten.view](pixels, [batch, *out, n]), [0, 3, 1, 2])
 
 

@@ -143,16 +143,8 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
     return None
 
 
-def _needs_splits(node: Node) -> bool:
-    """A gate keeps K whole, which scalar arithmetic on more than a few rows cannot afford."""
-    given = _arguments(node)
-    x, weight = _value(given["x"]), _value(given["weights"][0])
-    scalar = templates.is_scalar_arithmetic(x.dtype, given["tf32"])
-    return scalar and not matmul.is_vector_product(len(x), len(weight), weight.shape[1], weight.stride(), scalar)
-
-
 def gates(graph: Graph) -> Iterator[Node]:
-    for family in (each for each in _families(graph) if not _needs_splits(each[0])):
+    for family in _families(graph):
         for pair in itertools.pairwise(family):
             if (
                 all(node.users for node in pair)

@@ -26,7 +26,8 @@ OP = torch.ops.inductor_ext.matmul.default
 
 LONGEST_ROW = 16384  # that the vector kernel holds in registers
 _SMALL_FLOPS = 1.7e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
-_SMALL_SCALAR_FLOPS, _SMALL_SCALAR_RESULT = 2e8, 1e5  # where cuBLAS's large float32 tiles leave the GPU idle
+_SHORT_SCALAR_DEPTH, _SMALL_SCALAR_RESULT = 64, 1e5
+_TINY_ON_CPU = 1 << 14  # multiplications, which take less time than a call of the BLAS
 _REREAD_BYTES = 24 << 20
 _FEW_ROWS = 64
 _PREFETCH_BYTES = 16 << 20
@@ -60,8 +61,7 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     if k > 64 * n + 4096:  # too few tiles to fill the GPU
         return False
     if scalar:
-        is_split_well = m > 16 and k % 128 == 0 and m * n <= _SMALL_SCALAR_RESULT
-        return (k <= 64 and m * n <= _SMALL_SCALAR_RESULT) or (is_split_well and 2 * m * n * k <= _SMALL_SCALAR_FLOPS)
+        return k <= _SHORT_SCALAR_DEPTH and m * n <= _SMALL_SCALAR_RESULT
     vectorised = all(1 in each.stride() and max(each.stride()) % 16 == 0 for each in (x, weight))
     return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (
         vectorised and m <= _FEW_ROWS and x.dtype != torch.float32
@@ -73,6 +73,19 @@ def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Ten
     inside = [each for each in bias if each.shape == weight.shape[1:] and each.stride() == (1,)]
     result = OP(x, [weight], inside, templates.allows_tf32(x.dtype, "matmul"))
     return result + bias[0] if bias and not inside else result
+
+
+def is_tiny(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
+    x, weight = operands[-2:]
+    plain = (alpha, beta) == (1, 1) and x.dtype in (torch.float32, torch.float64) and templates.is_static(*operands)
+    return plain and x.numel() * weight.shape[1] <= _TINY_ON_CPU
+
+
+def compute_tiny(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+    """As a reduction it joins its neighbours in one C++ kernel."""
+    *bias, x, weight = operands
+    result = (x[:, None, :] * weight.t()).sum(2)
+    return result + bias[0] if bias else result
 
 
 def is_outer_product(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -157,8 +170,6 @@ def _lower(
     vector = norm or is_vector_product(m, k, max(widths), (w_k, w_n), scalar)
     if vector:
         tile = tiles.vector_tile(m * n, k, together, dtype.itemsize, machine)
-    elif scalar:
-        tile = tiles.scalar_tile(m, n, k, machine, may_split=not gate)
     else:
         joining = None if gate else cost_of_joining()
         tile = tiles.matrix_tile(m, n, k, together, dtype.itemsize, machine, joining=joining)

@@ -3,6 +3,8 @@
 import itertools
 from typing import NamedTuple
 
+_LONG = 2.0
+
 
 class Machine(NamedTuple):
     processors: int
@@ -71,7 +73,15 @@ def matrix_tile(
         whole = splits == 1 or (joining is not None and k % (depth * splits) == 0)
         if fits and whole and (run % 32 or run % depth == 0):
             tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))
-    return min(tiles, key=cost)
+    best = min(tiles, key=cost)
+    stage = (best.rows + weights * best.columns) * best.depth * itemsize
+    programs = ceil_div(m, best.rows) * ceil_div(n, best.columns) * best.splits
+    alone = machine.shared_bytes // 2 // stage + 1
+    is_long = cost(best) > _LONG and ceil_div(k, best.depth * best.splits) >= alone
+    if machine.hopper and is_long and programs <= machine.processors:
+        # Programs that start early go wherever there is room, two to a processor unless shared memory forbids it.
+        return best._replace(stages=alone)
+    return best
 
 
 def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:

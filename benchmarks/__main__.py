@@ -66,6 +66,7 @@ def main() -> int:
             batch = arguments.workloads[first : first + count]
             rows += runner.run(batch, side_by_side=bool(arguments.side_by_side))
             report.add_speedups(rows)
+            report.check_errors(rows)
             Path(f"{arguments.output}.json").write_text(json.dumps({"machine": title, "rows": rows}, indent=1))
             progress.advance(task, len(batch))
     Console(width=None if sys.stdout.isatty() else 160).print(report.table(rows, title))
@@ -74,6 +75,8 @@ def main() -> int:
     failures = [row for row in rows if "failure" in row]
     for row in failures:
         print(f"{row['workload']}, {row['mode']}:\n{row['failure'][-2000:]}", file=sys.stderr)
+    if not failures and OURS in arguments.modes and len(arguments.modes) > 1:
+        print(f"Checked: {OURS} is as close to the float32 reference as the other modes are.")
     return int(bool(failures))
 
 

@@ -1,5 +1,6 @@
 """Results as a table and as a plot."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from rich.table import Table
 from .runner import Row
 from .worker import OURS
 
+_ERRORS = ("error", "gradient_error")
+_ROUNDING = 1e-5  # in float32, where eager is the reference itself
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("µs", lambda value: f"{value * 1e6:.1f}"),
     "host_seconds": ("host µs", lambda value: f"{value * 1e6:.0f}"),
@@ -26,13 +29,24 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
+def _rivals(row: Row, rows: Sequence[Row]) -> list[Row]:
+    return [each for each in rows if each["workload"] == row["workload"] and not each["mode"].startswith(OURS)]
+
+
 def add_speedups(rows: Sequence[Row]) -> None:
     """Each of our rows against the fastest of eager and stock."""
     for row in rows:
-        rivals = [each for each in rows if each["workload"] == row["workload"] and not each["mode"].startswith(OURS)]
-        times = [each["seconds"] for each in rivals if "seconds" in each]
+        times = [each["seconds"] for each in _rivals(row, rows) if "seconds" in each]
         if row["mode"].startswith(OURS) and "seconds" in row and times:
             row["speedup"] = min(times) / row["seconds"]
+
+
+def check_errors(rows: Sequence[Row]) -> None:
+    """Fails each of our rows that is further from the float32 reference than 1.5 times the worst of the others."""
+    for row, key in itertools.product((each for each in rows if each["mode"].startswith(OURS)), _ERRORS):
+        others = [each[key] for each in _rivals(row, rows) if key in each]
+        if key in row and others and not row[key] <= max(1.5 * max(others), _ROUNDING):
+            row.setdefault("failure", f"its {key} is {row[key]:.1e}, and the others' at most {max(others):.1e}")
 
 
 def table(rows: Sequence[Row], title: str) -> Table:

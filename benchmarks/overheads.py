@@ -3,7 +3,9 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ import torch
 import inductor_ext
 from inductor_ext.overrides import registry
 
+from .runner import Runner
+from .worker import OURS
 from .workloads import WORKLOADS, Setting
 
 COUNT, ROUNDS = 1000, 7
@@ -57,8 +61,9 @@ def _compare(workload: str, part: int, calls: int) -> list[float]:
 def main() -> None:
     print(f"import after torch: {import_seconds() * 1e3:.1f} ms")
     without, with_them = _compare("bert_b1", 0, 1)
-    with torch._inductor.utils.fresh_cache():
-        cold = _round("bert_b1", False, 1)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        (row,) = Runner([OURS], "cpu", Path(folder), 0.1, lambda _: None).run(["bert_b1"], side_by_side=False)
+    cold = row["first_call_cold"]
     added = with_them - without
     print(f"{COUNT} idle overrides add {added * 1e3:.0f} ms to compiling one BERT layer:", end=" ")
     print(f"{added / cold:.1%} of a cold {cold:.1f} s, {added / without:.1%} of {without:.2f} s with kernels cached")

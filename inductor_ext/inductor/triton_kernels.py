@@ -177,6 +177,8 @@ class TritonKernel:
     def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Launch:
         if self.compiled is None:
             self._settle(args, builder.storages, builder.hints)
+        if torch.version.hip and self.compiled.metadata.launch_cooperative_grid:
+            raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs a cooperative launch")
         pairs, grid = self._parameters(args), self._grid(args)
         if self.name not in builder.kernels:
             builder.kernels[self.name] = _record(

@@ -52,7 +52,7 @@ _aot_enabled = True
 
 
 def is_pattern(op: Any) -> bool:
-    return not hasattr(op, "_schema") and not hasattr(op, "_qualified_op_name")
+    return not hasattr(type(op), "overloads") and not hasattr(op, "_schema")
 
 
 def op_name(op: Any) -> str:

@@ -14,12 +14,7 @@ inline void* encode(const Driver&, TensorMap&, Word, const Word*) {
   throw std::runtime_error("AMD GPUs have no tensor maps");
 }
 
-inline void prepare(const Driver&, const KernelInfo& info, hipFunction_t) {
-  if (info.cooperative || info.cluster > 1) {
-    throw std::runtime_error(std::string(info.entry) +
-                             " needs a cooperative or cluster launch, which HIP's runtime lacks");
-  }
-}
+inline void prepare(const Driver&, const KernelInfo&, hipFunction_t) {}  // shared memory needs no opting in
 
 // HIP counts an axis's threads in 32 bits.
 inline Word grid_limit(const KernelInfo& info, int axis) {

@@ -81,19 +81,10 @@ def applies(
 
 
 def compute(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: Any = None,
-    enable_gqa: bool = False,
+    q: Any, k: Any, v: Any, mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **more: Any
 ) -> Any:
-    return torch.ops.inductor_ext.attention(
-        q, k, v, mask, is_causal, 1 / math.sqrt(q.shape[3]) if scale is None else scale
-    )
+    scale = more.get("scale")
+    return OP(q, k, v, mask, is_causal, 1 / math.sqrt(q.shape[3]) if scale is None else scale)
 
 
 @register_lowering(OP, type_promotion_kind=None)

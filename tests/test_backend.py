@@ -253,3 +253,18 @@ def test_saved_activations_are_freed_during_backward():
     saved += [weakref.ref(each.untyped_storage()) for each in loss.grad_fn.saved_tensors if each.shape == (7, 32)]
     loss.backward()
     assert len(saved) >= 4 and alive_at_the_end[0] <= 2
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("function", [torch.linalg.inv, torch.linalg.cholesky])
+def test_a_singular_matrix_raises(function, trains):
+    good = (2 * torch.eye(3)).requires_grad_(trains)
+    for _ in range(2):  # the second comes from the cache
+        torch.compiler.reset()
+        fast = compiled(lambda x: function(x), fullgraph=True)
+        with pytest.raises(torch.linalg.LinAlgError):
+            fast(torch.zeros(3, 3, requires_grad=trains))
+        results = fast(good), function(good)
+        assert_close(*results)
+        if trains:
+            assert_close(*(torch.autograd.grad(each.sum(), good) for each in results))

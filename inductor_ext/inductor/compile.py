@@ -221,6 +221,7 @@ def _compile(
             stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
         stack.enter_context(_cache_tag(tag))
         stack.enter_context(interceptor.installed())
+        stack.enter_context(repairs.while_tracing())
         loaded = stack.enter_context(artifact.watch_loads())
         compiled = compile_fx.compile_fx(graph, examples, compiler, patches)
     _tell(selector, report)

@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._higher_order_ops import effects
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
@@ -47,4 +48,14 @@ def applied() -> Iterator[None]:
         mock.patch.object(ir.TMADescriptor, "create", ir.TMADescriptor._create_impl),
         mock.patch.object(lowering, "mutate_to", _in_order(lowering.mutate_to)),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def while_tracing() -> Iterator[None]:
+    """Older releases take the check that a matrix was not singular for dead code."""
+    check = torch.ops.aten._linalg_check_errors.default
+    with contextlib.ExitStack() as stack:
+        if effects._get_effect(check) is None:
+            stack.callback(effects._register_effectful_op(check, effects._EffectType.ORDERED).destroy)
         yield

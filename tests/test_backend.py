@@ -249,7 +249,8 @@ def test_saved_activations_are_freed_during_backward():
     probe.register_fake(lambda x, backward: torch.empty_like(x))
     probe.register_autograd(lambda context, gradient: (probe(gradient, True), None))
     model = mlp("cpu", layers=4).requires_grad_()
-    loss = compiled(lambda x: model(probe(x, False)).sum())(torch.randn(7, 32, requires_grad=True))
+    fast = compiled(lambda x: model(probe(x, False)).sum(), options={"disabled_overrides": "builtin"})  # kept unfused
+    loss = fast(torch.randn(7, 32, requires_grad=True))
     saved += [weakref.ref(each.untyped_storage()) for each in loss.grad_fn.saved_tensors if each.shape == (7, 32)]
     loss.backward()
     assert len(saved) >= 4 and alive_at_the_end[0] <= 2

@@ -31,7 +31,7 @@ def winner(function):
 
 
 def reverse(op, device, candidates):
-    assert (op, device) == (aten.mm.default, "cpu")
+    assert op in (aten.mm.default, aten.addmm.default) and device == "cpu"
     return sorted(candidates, key=lambda each: each.name, reverse=True)[1:]
 
 
@@ -42,7 +42,8 @@ def reverse(op, device, candidates):
         ({"override_order": ["a"]}, 2),
         ({"override_order": " C , A"}, 4),
         ({"override_order": "inductor,a"}, 1),
-        ({"override_order": "builtin native a"}, 2),
+        ({"override_order": "native a builtin"}, 2),
+        ({"override_order": "builtin a"}, 1),
         ({"override_order": {"aten::mm": "a", "gelu": ["c"]}}, 2),
         ({"override_order": {aten.mm.default: ["c"], "mm": "a"}}, 4),
         ({"override_order": "gelu=c; aten.mm = a, b"}, 2),
@@ -160,11 +161,12 @@ def test_explain():
     scaled("gpu_only", 2, device="cuda")
     scaled("fly", 2, language="FlyDSL")
     report = explain(square, options={"disabled_overrides": "off"})(X)
-    ((op, source, won, losers),) = report.decisions
+    op, source, won, losers = report.decisions[0]
     assert (op, won) == ("aten.mm.default", "used")
     assert source.startswith(__file__) and source.endswith("return x @ x")
     assert {each.name: each.reason for each in losers} == {
         "picky": Loss.CONDITION,
+        "builtin_tiny_matmul": Loss.ORDER,
         "last": Loss.ORDER,
         "inductor": Loss.ORDER,
         "off": Loss.DISABLED,
@@ -175,7 +177,7 @@ def test_explain():
     assert (graph.launches, graph.replay) == (1, "no, it runs on the CPU")
     assert "aten::addmm" in Path(graph.code).read_text()
     assert "fly: flydsl is not installed" in str(report) and "flydsl" not in sys.modules
-    assert explain(square)(X).winners() == {"off": 1}
+    assert explain(square)(X).winners("aten.mm") == {"off": 1}
     assert winner(compiled(square)) == 2
 
 
@@ -189,7 +191,7 @@ def test_fastest_rejects_a_slow_override_and_picks_a_fast_one():
     x, w = torch.randn(384, 384), torch.eye(384)
     override("linear", name="slow")(slow)
     report = explain(function, options={"override_order": "fastest"})(x, w)
-    assert report.winners() == {"inductor": 1} and report.decisions[0].losers[0].reason is Loss.SLOWER
+    assert report.winners("linear") == {"inductor": 1} and report.decisions[0].losers[0].reason is Loss.SLOWER
     override("linear", name="quick", priority=-1)(lambda x, w: x * w.diagonal())
     first = explain(function, options={"override_order": "fastest"})(x, w)
     assert first.winners() == {"quick": 1}

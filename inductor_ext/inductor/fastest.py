@@ -96,9 +96,8 @@ def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callab
         (arg.dtype, arg.shape, arg.stride(), arg.requires_grad) if isinstance(arg, torch.Tensor) else arg
         for arg in args
     ]
-    machine = [torch.cuda.get_device_name(each.device) for each in tensors_in(list(args)) if each.is_cuda][
-        :1
-    ] or torch.get_num_threads()
+    gpu = next((each.device for each in tensors_in(list(args)) if each.is_cuda), None)
+    machine = torch.cuda.get_device_name(gpu) if gpu else torch.get_num_threads()
     key = digest(calling.own_digest(), torch.__version__, graph.code, survey.digest, repr((layouts, machine)))
     name = f"fastest-{key}.json"
     with contextlib.suppress(OSError, ValueError):

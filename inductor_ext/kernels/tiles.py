@@ -89,7 +89,8 @@ def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int
     block_rows = 16
     while block_rows < 64 and batches * ceil_div(rows, 2 * block_rows) >= machine.processors * 0.5:
         block_rows *= 2
-    block_keys = max(16, min(power_of_two(keys), 128, min(16384, machine.shared_bytes // 6) // (width * itemsize)))
+    block_bytes = min(16384, power_of_two(machine.shared_bytes // 12))
+    block_keys = max(16, min(power_of_two(keys), 128, block_bytes // (width * itemsize)))
     if block_keys < keys <= 2 * block_keys and block_rows <= 32:  # one wide step is quicker than two
         block_keys *= 2
     programs = batches * ceil_div(rows, block_rows)

@@ -1,0 +1,18 @@
+"""The tile rule gives blocks that Triton can compile, whatever the GPU."""
+
+import itertools
+
+import pytest
+
+from inductor_ext.kernels import tiles
+
+
+@pytest.mark.parametrize("machine", [(132, 227 << 10, True), (82, 99 << 10, False), (304, 64 << 10, False)])
+def test_blocks_are_powers_of_two(machine):
+    machine = tiles.Machine(*machine)
+    for m, n, k, itemsize in itertools.product((1, 19, 197), (8, 150, 3072), (16, 32, 256), (2, 4)):
+        product = tiles.matrix_tile(m, n, k, 1, itemsize, machine, joining=0.0)
+        others = tiles.vector_tile(n, k, 1, itemsize, machine), tiles.attention_tile(4, m, n, k, itemsize, machine)
+        for tile in (product, *others):
+            assert all(size.bit_count() == 1 for size in (*tile[:3], tile.warps)), tile
+        assert product.stages * (product.rows + product.columns) * product.depth * itemsize <= machine.shared_bytes

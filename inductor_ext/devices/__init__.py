@@ -5,6 +5,7 @@ A module is imported at the first graph that has a tensor on its device. A devic
 
 import ctypes
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable
 from pathlib import Path
@@ -51,6 +52,7 @@ def find(device_type: str) -> Host | Gpu | Delegate | None:
     return importlib.import_module(f".{name}", __name__).DEVICE if name in _modules() else None
 
 
+@functools.cache
 def _modules() -> set[str]:
     return {file.stem for file in Path(__file__).parent.glob("[!_]*.py")}
 

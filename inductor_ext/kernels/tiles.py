@@ -45,8 +45,11 @@ def matrix_tile(
     A convolution's K is made of contiguous runs of channels, which a block should not straddle.
     """
 
+    def count(tile: Tile) -> int:
+        return ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * tile.splits
+
     def cost(tile: Tile) -> float:
-        programs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * tile.splits
+        programs = count(tile)
         depth = ceil_div(k, tile.depth * tile.splits) * tile.depth
         loaded = (min(tile.rows, m) + weights * tile.columns) * depth * itemsize
         multiplied = tile.rows * tile.columns * weights * depth * itemsize / (14e6 if tile.rows >= 64 else 5e6)
@@ -75,10 +78,9 @@ def matrix_tile(
             tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))
     best = min(tiles, key=cost)
     stage = (best.rows + weights * best.columns) * best.depth * itemsize
-    programs = ceil_div(m, best.rows) * ceil_div(n, best.columns) * best.splits
     alone = machine.shared_bytes // 2 // stage + 1
     is_long = cost(best) > _LONG and ceil_div(k, best.depth * best.splits) >= alone
-    if machine.hopper and is_long and programs <= machine.processors:
+    if machine.hopper and is_long and count(best) <= machine.processors:
         # Programs that start early go wherever there is room, two to a processor unless shared memory forbids it.
         return best._replace(stages=alone)
     return best

@@ -184,7 +184,7 @@ def _lower(
         )
         grid, regular = (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits), len(weights) == 1 or not ragged
         return finish("matmul.matrix_tile", inputs, [product, result], (m, n), grid, tile, regular)
-    still = all(templates.is_still(each) for name, each in inputs.items() if name not in ("X", "SHIFT"))
+    still = all(templates.is_still(each.get_name()) for name, each in inputs.items() if name not in ("X", "SHIFT"))
     scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
     row = "tl.program_id(1)" if m > 1 else "0"
     body = [

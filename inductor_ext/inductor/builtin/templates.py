@@ -103,7 +103,7 @@ class _Kernel(TritonTemplateKernel):
         load = (
             f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), idx_column < {self.output_node.get_size()[-1]})"
         )
-        if _COLUMN_LOADS in self.render_hooks and _is_still(name):
+        if _COLUMN_LOADS in self.render_hooks and is_still(name):
             load = self.early.setdefault(load, f"early{len(self.early)}")
         if config.triton.codegen_upcast_to_fp32:
             load, dtype = f"{load}.to(tl.float32)", torch.float32
@@ -158,10 +158,6 @@ def launch(
     return choice.output_node()
 
 
-def is_still(node: Any) -> bool:
-    return _is_still(node.get_name())
-
-
-def _is_still(name: str) -> bool:
+def is_still(name: str) -> bool:
     """Whether a tensor comes from outside the graph, and no step so far has written it."""
     return V.graph.name is None and name in V.graph.graph_inputs and name not in V.graph.mutated_buffers

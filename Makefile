@@ -8,7 +8,7 @@ CPP := $(shell find wrappers inductor_ext/inductor/adapter examples -name '*.h' 
 .PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/installed
-	$(BIN)/python -m benchmarks bert_b1 --modes eager,default,inductor_ext --side-by-side 1
+	$(BIN)/python -m benchmarks bert_b1 --modes eager,default,inductor_ext
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8

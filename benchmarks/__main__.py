@@ -29,9 +29,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each mode is timed")
-    parser.add_argument(
-        "--side-by-side", type=int, metavar="N", help="compile N workloads at once; first calls are not timed"
-    )
+    parser.add_argument("--side-by-side", type=int, default=1, metavar="N", help="compile N workloads at once")
     parser.add_argument("--output", type=Path, default=Path("results/benchmarks"), help="gets .json and .png added")
     arguments = parser.parse_args()
     chosen = [name.lower() for text in arguments.workloads for name in _names(text)]
@@ -61,10 +59,10 @@ def main() -> int:
             arguments.seconds,
             lambda text: progress.update(task, description=text),
         )
-        count = arguments.side_by_side or 1
+        count = max(arguments.side_by_side, 1)
         for first in range(0, len(arguments.workloads), count):
             batch = arguments.workloads[first : first + count]
-            rows += runner.run(batch, side_by_side=bool(arguments.side_by_side))
+            rows += runner.run(batch)
             report.add_speedups(rows)
             report.check_errors(rows)
             Path(f"{arguments.output}.json").write_text(json.dumps({"machine": title, "rows": rows}, indent=1))

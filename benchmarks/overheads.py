@@ -13,7 +13,7 @@ import torch
 import inductor_ext
 from inductor_ext.overrides import registry
 
-from .runner import Runner
+from . import startup
 from .worker import OURS
 from .workloads import WORKLOADS, Setting
 
@@ -62,8 +62,7 @@ def main() -> None:
     print(f"import after torch: {import_seconds() * 1e3:.1f} ms")
     without, with_them = _compare("bert_b1", 0, 1)
     with tempfile.TemporaryDirectory() as folder:
-        (row,) = Runner([OURS], "cpu", Path(folder), 0.1, lambda _: None).run(["bert_b1"], side_by_side=False)
-    cold = row["first_call_cold"]
+        cold = startup.first_call("bert_b1", OURS, "cpu", Path(folder), seeded=True)["first"]
     added = with_them - without
     print(f"{COUNT} idle overrides add {added * 1e3:.0f} ms to compiling one BERT layer:", end=" ")
     print(f"{added / cold:.1%} of a cold {cold:.1f} s, {added / without:.1%} of {without:.2f} s with kernels cached")

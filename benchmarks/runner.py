@@ -20,6 +20,15 @@ ROUNDS = 5  # modes take turns, so that a slow spell of the machine falls on all
 Row = dict[str, Any]
 
 
+def seed(cache: Path, device: str) -> None:
+    """Puts in an empty cache the adapter and the runtime, which a machine builds once."""
+    from inductor_ext.inductor import host
+
+    (cache / "inductor_ext").mkdir(mode=0o700, parents=True)
+    for library in host.shared_libraries(gpu=device == "cuda"):
+        shutil.copy(library, cache / "inductor_ext")
+
+
 class Process:
     def __init__(self, workload: str, mode: str, device: str, cache: Path) -> None:
         self.row: Row = {"workload": workload, "mode": mode}
@@ -64,26 +73,18 @@ class Runner:
         self.modes, self.device, self.folder, self.seconds, self.report = modes, device, folder, seconds, report
         self.context_bytes: int | None = None
 
-    def _cache(self, workload: str, mode: str) -> Path:
-        """Empty at first, but for the adapter and runtime, which a machine builds once."""
-        cache = self.folder / f"{workload}-{self.modes.index(mode) if mode in self.modes else mode}"
-        if mode.startswith(worker.OURS) and not cache.exists():
-            from inductor_ext.inductor import host
-
-            (cache / "inductor_ext").mkdir(parents=True)
-            for library in host.shared_libraries(gpu=self.device == "cuda"):
-                shutil.copy(library, cache / "inductor_ext")
-        return cache
-
     @contextlib.contextmanager
     def _start(self, workload: str, mode: str) -> Iterator[Process]:
-        process = Process(workload, mode, self.device, self._cache(workload, mode))
+        cache = self.folder / f"{workload}-{self.modes.index(mode) if mode in self.modes else mode}"
+        if mode.startswith(worker.OURS):
+            seed(cache, self.device)
+        process = Process(workload, mode, self.device, cache)
         try:
             yield process
         finally:
             process.stop()
 
-    def run(self, workloads: Sequence[str], side_by_side: bool) -> list[Row]:
+    def run(self, workloads: Sequence[str]) -> list[Row]:
         with contextlib.ExitStack() as stack:
             bare = (
                 stack.enter_context(self._start("", "bare"))
@@ -101,13 +102,9 @@ class Runner:
                     expected[name] = process.ask("values")
                     return process.stop()
                 self.report(f"compiling {name}, {mode}")
-                cold = process.ask("first_call")
                 process.ask("warm_up")
-                if not side_by_side:
-                    with self._start(name, mode) as second:
-                        process.row.update(first_call_cold=cold, first_call_warm=second.ask("first_call"))
 
-            with concurrent.futures.ThreadPoolExecutor(len(everyone) * 2 if side_by_side else 1) as threads:
+            with concurrent.futures.ThreadPoolExecutor(len(everyone) * 2 if self.device == "cuda" else 1) as threads:
                 list(threads.map(prepare, [*references.values(), *everyone]))
             if bare:
                 bare.ask("open_device")
@@ -129,8 +126,6 @@ class Runner:
             for name, actual in (process.ask("values") or {}).items():
                 if name in expected:
                     row[name] = float(np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name]))
-            if row["mode"] == worker.OURS:
-                row["wrapper_build"] = process.ask("wrapper_build")
             if self.device == "cuda":
                 row["host_seconds"] = process.ask("host")
                 if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT | GENERATE:

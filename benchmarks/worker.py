@@ -1,6 +1,7 @@
 """One workload in one mode, in a process of its own. The parent calls its methods through a pipe."""
 
 import collections
+import functools
 import gc
 import itertools
 import os
@@ -10,7 +11,6 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,12 +28,18 @@ def _sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return flat[:: max(1, len(flat) // count) | 1].float().cpu()
 
 
+def _call(model: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return model(x)
+
+
 class Worker:
     def __init__(self, workload: str, mode: str, device: str) -> None:
+        """A workload's name may end in a number of layers, as in bert_b1@120."""
+        workload, _, layers = workload.partition("@")
         torch.manual_seed(0)
         self.gpu = device == "cuda"
         self.mode = mode
-        self.case = WORKLOADS[workload](Setting(device, reference=mode == REFERENCE))
+        self.case = WORKLOADS[workload](Setting(device, reference=mode == REFERENCE, layers=int(layers or 0)))
         self.input = self.case.new_input()
         torch.cuda.empty_cache()
         self.function: Callable[..., Any] = self.case.model
@@ -42,6 +48,8 @@ class Worker:
             torch.backends.cudnn.allow_tf32 = False
         elif mode in STOCK:
             self.function = self.case.compile(self.case.model, mode=mode)
+        elif mode == "cpp_wrapper":
+            self.function = self.case.compile(self.case.model, options={"cpp_wrapper": True})
         elif mode != "eager":  # ours, with any options after it: inductor_ext:name=value
             options = dict(pair.split("=") for pair in mode.split(":")[1:])
             self.function = self.case.compile(self.case.model, backend=OURS, options={"strict": True, **options})
@@ -63,10 +71,44 @@ class Worker:
         keep(result)
         return elapsed
 
-    def first_call(self) -> float:
+    def ready(self) -> None:
+        """The device is open, as it is wherever a model has been loaded."""
         if self.gpu:
             torch.cuda.synchronize()
+
+    def first_call(self) -> float:
+        self.ready()
         return self._timed(self.input)
+
+    def start(self) -> dict[str, float]:
+        """The first call, the backend's part of it, and the time until replay has begun."""
+        first = self.first_call()
+        backend = sum(torch._dynamo.utils.compilation_time_metrics["OutputGraph.call_user_compiler"])
+        return {"first": first, "backend": backend, "steady": first + sum(self._timed(self.input) for _ in range(2))}
+
+    def precompile(self, path: str) -> None:
+        from torch._dynamo.guards import CheckFunctionManager
+
+        def storable(guards: Any) -> list[bool]:
+            others = set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+            return [not (each.is_global or others & {each.guard_type, *each.derived_guard_types}) for each in guards]
+
+        with torch._dynamo.config.patch(enable_aot_compile=True):
+            function = torch.compile(_call, backend=OURS, fullgraph=True, options={"guard_filter_fn": storable})
+            function.aot_compile(((self._whole(), self.input), {})).save_compiled_function(path)
+
+    def _whole(self) -> torch.nn.Module:
+        """GPT-2 warns of its default loss, which would break the graph."""
+        for module in self.case.model.modules():
+            if hasattr(module, "loss_type"):
+                module.loss_type = "ForCausalLM"
+        return self.case.model
+
+    def start_precompiled(self, path: str) -> dict[str, float]:
+        model, start = self._whole(), time.perf_counter()
+        with open(path, "rb") as file:
+            self.function = functools.partial(torch.compiler.load_compiled_function(file), model)
+        return {"first": time.perf_counter() - start + self._timed(self.input)}
 
     def warm_up(self) -> None:
         gc.collect()
@@ -122,17 +164,6 @@ class Worker:
         ratio = statistics.median(a / b for a, b in zip(rotating, fixed, strict=True))
         return {"rotating_ratio": ratio, "rotating_counters": dict(inductor_ext.counters() - before)}
 
-    def wrapper_build(self) -> float:
-        """The time to build the largest generated wrapper again."""
-        from inductor_ext.inductor import workers
-        from inductor_ext.wrappers import build, cache
-
-        source = max((file.read_text() for file in workers.cache().root.glob("wrapper-*.cpp")), key=len)
-        with tempfile.TemporaryDirectory() as folder:
-            start = time.perf_counter()
-            build.build_wrapper(cache.Cache(Path(folder)), source)
-            return time.perf_counter() - start
-
     def kernels(self) -> list[tuple[str, int, float]]:
         """Each kernel's name, launches and total microseconds in one call, the costliest first."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
@@ -156,7 +187,10 @@ class Worker:
 
 
 def serve(connection: Connection, cache: str, *arguments: str) -> None:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=os.path.join(cache, "triton"))
+    os.makedirs(cache, exist_ok=True)
+    # Stock keeps its precompiled headers in the temporary folder.
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=os.path.join(cache, "triton"), TMPDIR=cache)
+    tempfile.tempdir = None
     worker = None
     for method, args in iter(connection.recv, None):
         try:

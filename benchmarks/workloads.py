@@ -14,6 +14,7 @@ class Setting:
     device: str
     reference: bool = False  # the same weights and inputs, computed in float32
     dtype: torch.dtype = torch.bfloat16
+    layers: int | None = None  # in the place of a model's own depth
 
     @property
     def shrunk(self) -> bool:
@@ -30,7 +31,7 @@ class Setting:
         return made
 
     def depth(self, layers: int) -> int:
-        return 1 if self.shrunk else layers
+        return self.layers or (1 if self.shrunk else layers)
 
     def tokens(self, batch: int, length: int) -> torch.Tensor:
         return torch.randint(1000, (batch, length), device=self.device)

@@ -35,7 +35,6 @@ class _Printer:
         self.ops = _Table()
         self.strings = _Table()
         self.gpu_kernels = _Table((kernel.name, n) for n, kernel in enumerate(program.gpu_kernels))
-        self.cpu_kernels = _Table((kernel.name, n) for n, kernel in enumerate(program.cpu_kernels))
         self.regions = 0
         self.offsets: dict[Expr, sympy.Symbol] = {}
         self.live_scalars: dict[tuple[Expr, str], int] = {}  # inside a region: arguments that are re-pointed
@@ -69,6 +68,11 @@ class _Printer:
             "strings": ("char* const", [f"{cpp.string(text)}" for text in self.strings]),
         }
         text = ["#include <ix/program.h>", "", "using namespace ix;", ""]
+        text += [f"IX_EMBED(image{index});" for index in self.gpu_kernels.values()]
+        text += dict.fromkeys(
+            f'extern "C" void {kernel.entry}({", ".join(_CPU_TYPES[param.type] for param in kernel.params)});'
+            for kernel in program.cpu_kernels
+        )
         for name, (kind, rows) in tables.items():
             text += [f"static const {kind} {name}[] = {{", *(f"  {row}," for row in rows), "  {},", "};"]
         gpu = ["  Gpu& gpu = *call.gpu;"] if program.gpus else []
@@ -83,12 +87,12 @@ class _Printer:
         ]
         return "\n".join([*text, f"IX_EXPORT const Program ix_program = {{{', '.join(fields)}, run}};", ""])
 
-    @staticmethod
-    def _kernel_info(kernel: p.GpuKernel) -> str:
+    def _kernel_info(self, kernel: p.GpuKernel) -> str:
         params = "".join("m" if param.type == "tensormap" else "w" for param in kernel.params)
-        numbers = (kernel.device, kernel.threads, kernel.shared_bytes, kernel.cluster)
+        image = f"image{self.gpu_kernels[kernel.name]}"
+        numbers = (len(kernel.binary), kernel.device, kernel.threads, kernel.shared_bytes, kernel.cluster)
         flags = (str(flag).lower() for flag in (kernel.cooperative, kernel.dependent_launch))
-        return "{" + ", ".join([cpp.string(kernel.entry), cpp.string(params), *map(str, numbers), *flags]) + "}"
+        return "{" + ", ".join([cpp.string(kernel.entry), cpp.string(params), image, *map(str, numbers), *flags]) + "}"
 
     def _emit(self, line: str) -> None:
         self.lines.append("  " * self.depth + line)
@@ -205,7 +209,6 @@ class _Printer:
                 self._region(step)
 
     def _cpu_call(self, step: p.Launch) -> None:
-        types = ", ".join(_CPU_TYPES[param.type] for param in self.program.kernels[step.kernel].params)
         args = []
         for arg in step.args:
             if isinstance(arg, p.View):
@@ -213,8 +216,7 @@ class _Printer:
                 args.append(f"call.data[{slot}]" + ("" if offset == 0 else f" + {cpp.word(offset)}"))
             else:
                 args.append(cpp.expression(arg))
-        function = f"((void (*)({types}))call.cpu_kernels[{self.cpu_kernels[step.kernel]}])"
-        self._emit(f"{function}({', '.join(args)});  // {cpp.string(step.kernel)}")
+        self._emit(f"{self.program.kernels[step.kernel].entry}({', '.join(args)});  // {cpp.string(step.kernel)}")
 
     @staticmethod
     def _scalar(value: Expr, kind: str) -> str:

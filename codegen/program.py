@@ -76,7 +76,8 @@ class GpuKernel:
 class CpuKernel:
     name: str
     params: tuple[Param, ...]
-    source: str  # defines `extern "C" void kernel(...)`
+    entry: str
+    source: str  # defines the entry, as a C function
 
 
 Kernel = GpuKernel | CpuKernel
@@ -273,26 +274,28 @@ def walk(steps: tuple[Step, ...]) -> Iterator[Step]:
             yield from walk(body)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for each in value:
-            yield from _leaves(each)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, View):
-        yield from _leaves(tuple(vars(value).values()))
-    else:
-        yield value
+def _leaves(value: Any, found: list[Any]) -> list[Any]:
+    """The views and sympy expressions."""
+    for each in value if isinstance(value, tuple) else vars(value).values():
+        kind = type(each)
+        if kind is View:
+            found.append(each)
+        elif kind is tuple or hasattr(kind, "__dataclass_fields__"):
+            _leaves(each, found)
+        elif kind not in (int, str) and isinstance(each, sympy.Basic):
+            found.append(each)
+    return found
 
 
 def views_in(value: Any) -> list[View]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, View)]
+    return [leaf for leaf in _leaves((value,), []) if type(leaf) is View]
 
 
 def symbols_in(value: Any) -> set[sympy.Symbol]:
-    return symbols_of(
-        part
-        for leaf in _leaves(value)
-        for part in ((*leaf.sizes, *leaf.strides, leaf.offset) if isinstance(leaf, View) else (leaf,))
+    parts = (
+        (*leaf.sizes, *leaf.strides, leaf.offset) if type(leaf) is View else (leaf,) for leaf in _leaves((value,), [])
     )
+    return symbols_of(part for each in parts for part in each if type(part) is not int)
 
 
 def bound_by(step: Step) -> tuple[str, ...]:

@@ -1,9 +1,43 @@
 """`python -m inductor_ext`."""
 
 import argparse
+import collections
 import sys
 
-from . import doctor
+from .errors import OptionError
+
+_KINDS = {
+    "graph": "compiled graphs",
+    "wrapper": "wrappers",
+    "binary": "GPU kernels",
+    "kernel": "GPU kernels",
+    "kernels": "CPU kernels",
+    "native": "native overrides",
+    **dict.fromkeys(("choice", "fastest"), "timings"),
+}
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from . import doctor
+
+    return doctor.main(arguments.run)
+
+
+def _cache(arguments: argparse.Namespace) -> int:
+    from .inductor import store, workers
+
+    cache, limit = workers.cache(), store.size_limit()
+    store.unpack_parcels(cache)
+    if arguments.clear or arguments.action == "clear":
+        cache.trim(-1, spare_seconds=float("-inf"))
+    sizes = collections.defaultdict(list)
+    for path, status in cache.files():
+        sizes[_KINDS.get(path.name.replace("_", "-").partition("-")[0], "built once")].append(status.st_size)
+    print(cache.root)
+    for kind, each in sorted(sizes.items()):
+        print(f"{kind:<18}{len(each):>6} files {sum(each) / 2**20:>9.1f} MB")
+    print(f"{sum(map(sum, sizes.values())) / 2**20:.1f} MB in use, of at most {limit / 2**20:.0f} MB")
+    return 0
 
 
 def main() -> int:
@@ -11,7 +45,16 @@ def main() -> int:
     commands = parser.add_subparsers(required=True, dest="command")
     checks = commands.add_parser("doctor", help="report on this machine, and say what to do about anything missing")
     checks.add_argument("--run", action="store_true", help="also compile a model on each device and compare with eager")
-    return doctor.main(parser.parse_args().run)
+    checks.set_defaults(function=_doctor)
+    cache = commands.add_parser("cache", help="show the cache folder, or empty it")
+    cache.add_argument("action", nargs="?", type=str.lower, choices=["show", "clear"], default="show")
+    cache.add_argument("--clear", action="store_true", help="the same as the action")
+    cache.set_defaults(function=_cache)
+    arguments = parser.parse_args()
+    try:
+        return int(arguments.function(arguments))
+    except OptionError as error:
+        parser.exit(1, f"{error}\n")
 
 
 if __name__ == "__main__":

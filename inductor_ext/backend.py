@@ -15,6 +15,6 @@ def backend(
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    from .inductor.compile import compile_graph
+    from .inductor.entry import compile_graph
 
     return compile_graph(graph, example_inputs, mode, options or {})

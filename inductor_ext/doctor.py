@@ -65,9 +65,9 @@ def _devices() -> dict[str, str]:
 
 
 def _cache() -> Finding:
-    root = workers.cache().root
-    size = sum(file.stat().st_size for file in root.glob("*") if file.is_file())
-    is_writable = os.access(root if root.exists() else root.parent, os.W_OK)
+    cache = workers.cache()
+    root, size = cache.root, sum(status.st_size for _, status in cache.files())
+    is_writable = os.access(root, os.W_OK) and root.parent == workers.cache_folder().parent
     remedy = "" if is_writable else "set TORCHINDUCTOR_CACHE_DIR to a folder that you can write to"
     return Finding("cache", f"{root}, {size / 2**20:.1f} MB", remedy)
 

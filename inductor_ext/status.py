@@ -1,14 +1,17 @@
 """What the backend has done in this process."""
 
 import collections
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .errors import Fallback, FallbackReason
 
 log = logging.getLogger(__name__)
 
 _fallbacks: collections.deque[Fallback] = collections.deque(maxlen=1000)
+_compiles: collections.Counter[str] = collections.Counter()
+_uncounted: collections.Counter[str] = collections.Counter()
 counter_sources: list[Callable[[], dict[str, int]]] = []
 
 
@@ -19,6 +22,10 @@ def note_fallback(reason: str, detail: str, source: str) -> None:
     _fallbacks.append(fallback)
 
 
+def note_compile(kind: str, seconds: float) -> None:
+    _compiles.update({kind: 1, "backend_microseconds": round(seconds * 1e6)})
+
+
 def fallbacks() -> list[Fallback]:
     """The latest graphs that were left to the stock wrapper, oldest first."""
     return list(_fallbacks)
@@ -26,4 +33,15 @@ def fallbacks() -> list[Fallback]:
 
 def counters() -> collections.Counter[str]:
     """Running totals over all compiled graphs. Subtract two readings to see what happened between them."""
-    return collections.Counter({name: value for read in counter_sources for name, value in read().items()})
+    native = {name: value - _uncounted[name] for read in counter_sources for name, value in read().items()}
+    return collections.Counter({**_compiles, **native})
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For the backend's own trial runs."""
+    before = counters()
+    try:
+        yield
+    finally:
+        _uncounted.update(counters() - before)

@@ -57,6 +57,8 @@ def test_printed_wrapper():
 
 using namespace ix;
 
+IX_EMBED(image0);
+IX_EMBED(image1);
 static const bool inputs[] = {
   true,
   false,
@@ -67,8 +69,8 @@ static const OpInfo ops[] = {
   {},
 };
 static const KernelInfo kernels[] = {
-  {"relu", "www", 0, 128, 0, 1, false, false},
-  {"copy", "www", 0, 128, 0, 1, false, false},
+  {"relu", "www", image0, 4, 0, 128, 0, 1, false, false},
+  {"copy", "www", image1, 4, 0, 128, 0, 1, false, false},
   {},
 };
 static const char* const strings[] = {

@@ -211,7 +211,6 @@ def test_fastest_leaves_inputs_and_seeds_alone():
 
 SCRIPT = """
     import sys, torch, inductor_ext, helper
-    from torch._dynamo.utils import counters
 
     @inductor_ext.override("mm", name="mine", cond=lambda a, b: a.shape[0] < 8)
     def mine(a, b):
@@ -227,7 +226,7 @@ SCRIPT = """
     results = [int(fast(torch.ones(rows, 2), torch.eye(2))[0, 0]) for rows in map(int, sys.argv[1:])]
     x = torch.ones(2, 2, requires_grad=True)
     torch.compile(lambda x: same(x), backend="inductor_ext")(x).backward(torch.ones(2, 2))
-    print(results, int(x.grad[0, 0]), counters["aot_autograd"]["autograd_cache_hit"])
+    print(results, int(x.grad[0, 0]), inductor_ext.counters()["cache_hits"])
 """
 HELPER = """
 import torch

@@ -14,6 +14,7 @@ from .cache import Cache, digest
 
 INCLUDE = Path(__file__).resolve().parent / "include"
 RUNTIME = INCLUDE.parent / "runtime"
+COMMON = ("-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", f"-I{INCLUDE}")
 
 
 class BuildError(RuntimeError):
@@ -35,9 +36,9 @@ def compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX", "")) or [shutil.which("g++") or "c++"]
     if shutil.which(os.environ.get("CXX", "")):  # a path with spaces, unquoted
         command = [os.environ["CXX"]]
-    if not shutil.which(command[0]):
+    if not (found := shutil.which(command[0])):
         raise NoCompiler(f"the C++ compiler {command[0]!r} was not found: install g++, or set CXX to a compiler")
-    return command
+    return [os.path.abspath(found), *command[1:]]
 
 
 @functools.cache
@@ -46,52 +47,76 @@ def sources_digest(*folders: Path) -> str:
     return digest(*(file.read_bytes() for file in files))
 
 
+@functools.cache
 def platform_digest() -> str:
     return digest(platform.machine(), *platform.libc_ver(), sources_digest(INCLUDE))
 
 
-def run_compiler(arguments: Sequence[str | Path], program: Sequence[str] = ()) -> None:
+def run_compiler(arguments: Sequence[str | Path], program: Sequence[str] = (), folder: Path | None = None) -> None:
     command = [*(program or compiler()), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False, cwd=folder)
     if done.returncode:
         raise BuildError(f"the C++ compiler failed ({done.returncode}):\n{shlex.join(command)}\n{done.stderr[-4000:]}")
 
 
-def shared_library(
+def build_once(
     cache: Cache,
-    stem: str,
+    name: str,
     source: Path,
     flags: Sequence[str],
     *depends_on: str,
     translation: Translation | None = None,
 ) -> Path:
-    """`depends_on` stands for the source and every header that it includes but our public ones.
+    """Builds what all graphs share. `name` ends in .so or .o.
 
-    A translation applies to all files in the source's folder.
+    `depends_on` stands for the source and every header that it includes but our public ones. A translation applies to
+    all files in the source's folder.
     """
     key = digest(platform_digest(), *flags, *depends_on, translation.key if translation else "")
-    common = ["-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-ffp-contract=off", f"-I{INCLUDE}"]
+    stem, suffix = os.path.splitext(name)
 
     def make(output: Path) -> None:
         if translation:
             for file in source.parent.iterdir():
                 output.with_name(file.name).write_text(translation.apply(file.read_text()))
-        run_compiler([*common, output.with_name(source.name) if translation else source, *flags, "-o", output])
+        given = output.with_name(source.name) if translation else source
+        run_compiler(["-c" if suffix == ".o" else "-shared", *COMMON, given, *flags, "-o", output])
 
-    return cache.library(f"{stem}-{key}.so", make)
+    return cache.file(f"{stem}-{key}{suffix}", make, slow=True)
 
 
 def wrapper_source(cache: Cache, source: str) -> Path:
     return cache.text(f"wrapper-{digest(source)}.cpp", source)
 
 
-def build_wrapper(cache: Cache, source: str) -> Path:
-    """A wrapper is tables and calls, which an optimiser would only take longer over."""
-    return shared_library(cache, "wrapper", wrapper_source(cache, source), ["-std=c++17", "-O0"], source)
+def link_wrapper(output: Path, source: str, images: Sequence[bytes] = (), linked: Sequence[str | Path] = ()) -> None:
+    """Builds in the output's folder. A wrapper is tables and calls, which an optimiser would only take longer over."""
+    output.with_name("wrapper.cpp").write_text(source)
+    for index, image in enumerate(images):
+        output.with_name(f"image{index}.bin").write_bytes(image)
+    run_compiler(["-shared", *COMMON, "-std=c++17", "-O0", "wrapper.cpp", *linked, "-o", output], folder=output.parent)
 
 
-def build_runtime(cache: Cache, flags: Sequence[str], translation: Translation | None = None) -> Path:
-    flags = ["-std=c++17", "-O2", "-pthread", *flags]
-    return shared_library(
-        cache, "runtime", RUNTIME / "runtime.cpp", flags, sources_digest(RUNTIME), translation=translation
+def build_wrapper(cache: Cache, source: str, images: Sequence[bytes] = (), linked: Sequence[str | Path] = ()) -> Path:
+    """One library, with the GPU kernels' `images` in it. `linked` has cached objects and the linker's flags."""
+    key = digest(
+        platform_digest(), source, *images, *(each.name if isinstance(each, Path) else each for each in linked)
     )
+    return cache.file(f"wrapper-{key}.so", lambda output: link_wrapper(output, source, images, linked))
+
+
+def needing(cache: Cache, soname: str) -> list[str | Path]:
+    """What makes a library depend on one that its process has loaded. An empty stand-in is quicker to link."""
+
+    def make(output: Path) -> None:
+        run_compiler(["-shared", "-nostdlib", f"-Wl,-soname,{soname}", "-x", "c", os.devnull, "-o", output])
+
+    return ["-Wl,--no-as-needed", cache.file(f"stub-{digest(platform_digest(), soname)}.so", make), "-Wl,--as-needed"]
+
+
+def build_runtime(
+    cache: Cache, flags: Sequence[str], translation: Translation | None = None, suffix: str = ".so"
+) -> Path:
+    flags = ["-std=c++17", "-O2", "-pthread", *flags]
+    source = RUNTIME / "runtime.cpp"
+    return build_once(cache, f"runtime{suffix}", source, flags, sources_digest(RUNTIME), translation=translation)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from pathlib import Path
 
-from ..codegen import cpp
 from . import build
 from .cache import Cache, digest
 
@@ -44,13 +43,15 @@ def build_kernel(
     key = digest(build.platform_digest(), kernel.key, _ENTRY, *flags, translation.key if translation else "")
 
     def make(output: Path) -> None:
+        from ..codegen import cpp
+
         text = "#include <hip/hip_runtime.h>\n" if suffix == "hip" else ""
         text += f"#include <inductor_ext/native.h>\n#line 1 {cpp.string(kernel.file)}\n"
         text += translation.apply(kernel.source) if translation else kernel.source
         path = cache.text(f"native-{key}.{suffix}", text + _ENTRY.format(function=kernel.function))
         build.run_compiler(["-std=c++17", "-O3", "-shared", *flags, f"-I{build.INCLUDE}", path, "-o", output], program)
 
-    return cache.library(f"native-{key}.so", make)
+    return cache.file(f"native-{key}.so", make)
 
 
 def _dialect(compiler: str | None, arch: str) -> tuple[str, list[str]]:

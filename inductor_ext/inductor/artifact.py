@@ -1,87 +1,84 @@
-"""A compiled graph as the Python module that Inductor's caches store, and the way back from it to a function."""
+"""A compiled graph as one library, and the way from that to a function."""
 
-import base64
-import contextlib
-import contextvars
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..codegen import program as p
-from ..wrappers import build
-from . import cpu_kernels, foreign, host, workers
+import torch
+from torch._inductor.output_code import OutputCode
 
-# Inductor keeps its modules for good. `call` is made on request so that only the compiled graph holds it, and its
-# recordings and arena go when that does.
-_MODULE = """\
-from inductor_ext.inductor.artifact import Artifact
-
-artifact = Artifact(**{fields!r})
-
-
-def __getattr__(name):
-    if name != "call":
-        raise AttributeError(name)
-    return artifact.load(globals())
-"""
-
-
-@dataclasses.dataclass(frozen=True)
-class Loaded:
-    artifact: "Artifact"
-    unwrapped: Callable[..., Any]
-
-
-_loaded: contextvars.ContextVar[list[Loaded]] = contextvars.ContextVar("loaded")
-
-
-@contextlib.contextmanager
-def watch_loads() -> Iterator[list[Loaded]]:
-    """Collects what is loaded meanwhile, whether it was compiled or came from a cache."""
-    token = _loaded.set([])
-    try:
-        yield _loaded.get()
-    finally:
-        _loaded.reset(token)
+from . import host, workers
 
 
 @dataclasses.dataclass(frozen=True)
 class Artifact:
-    source: str
+    name: str
+    library: bytes
     uses_gpu: bool
-    gpu_images: tuple[str, ...]
-    cpu_sources: tuple[str, ...]
-    constants: tuple[str, ...]  # the program's last inputs, by their names in the module
+    uses_native: bool = False
+    constants: tuple[torch.Tensor, ...] = ()  # the Program's last inputs
     # Set if the graph can be called without AOTAutograd's wrapper: the inputs whose version that would have bumped.
-    versioned_inputs: tuple[int, ...] | None
+    versioned_inputs: tuple[int, ...] | None = None
+    overwritten: tuple[int, ...] = ()  # saved tensors whose memory a backward pass reuses
 
-    @staticmethod
-    def of(program: p.Program, source: str, constants: list[str], versioned: tuple[int, ...] | None) -> "Artifact":
-        return Artifact(
-            source=source,
-            uses_gpu=bool(program.gpus),
-            gpu_images=tuple(base64.b64encode(kernel.binary).decode() for kernel in program.gpu_kernels),
-            cpu_sources=tuple(kernel.source for kernel in program.cpu_kernels),
-            constants=tuple(constants),
-            versioned_inputs=versioned,
-        )
+    def load(self) -> tuple[Callable[[list[Any]], Any], Callable[..., Any]]:
+        """The function that takes a list and empties it, and the one that stands in for AOTAutograd's wrapper."""
+        if self.uses_native:
+            from . import foreign
 
-    def module_text(self) -> str:
-        return _MODULE.format(fields=vars(self))
-
-    def load(self, namespace: Mapping[str, Any]) -> Callable[[list[Any]], Any]:
-        cpu_addresses = cpu_kernels.start_building(self.cpu_sources)
-        if "inductor_ext::native" in self.source:
             foreign.start()
-        library = build.build_wrapper(workers.cache(), self.source)
-        boxed, unwrapped = host.adapter().load(
-            os.fsencode(library),
-            tuple(namespace[name] for name in self.constants),
-            cpu_addresses(),
-            tuple(map(base64.b64decode, self.gpu_images)),
-            host.gpu_loader() if self.uses_gpu else 0,
-            self.versioned_inputs or (),
-        )
-        _loaded.get([]).append(Loaded(self, unwrapped))
-        return boxed
+        path = workers.cache().file(self.name, lambda draft: draft.write_bytes(self.library))
+        loader = host.gpu_loader() if self.uses_gpu else 0
+        return host.adapter().load(os.fsencode(path), self.constants, loader, self.versioned_inputs or ())
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    memory = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+class Code(OutputCode):
+    """An Artifact in the form that AOTAutograd calls, and stores."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__()
+        self._boxed_call = True
+        self.artifact = artifact
+        self.boxed, self.unwrapped = artifact.load()
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self.artifact.overwritten and torch._C._autograd._get_current_graph_task_keep_graph():
+            for index in self.artifact.overwritten:
+                inputs[index] = _copy(inputs[index])
+        return self.boxed(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.artifact,)
+
+    def post_compile(self, example_inputs: Sequence[Any], constants: Any, graph_kwargs: Any) -> None:
+        """It is ready as it is."""
+
+
+class Deferred(OutputCode):
+    """A backward pass, which is compiled when it is first needed."""
+
+    def __init__(self, compile_now: Callable[[], Any]) -> None:
+        super().__init__()
+        self._boxed_call = True
+        self.compile_now: Callable[[], Any] | None = compile_now
+        self.code: Any = None
+        self.then: Callable[[], None] | None = None
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self.code is None:
+            with torch._dynamo.convert_frame.compile_lock:
+                if self.compile_now:
+                    self.code, self.compile_now = self.compile_now(), None
+                    then, self.then = self.then, None
+                    if then:
+                        then()
+        return self.code(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.code.artifact,)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +15,8 @@ from ..options import Options
 from ..overrides import registry
 from ..overrides.selection import Selector, State
 from ..wrappers import build
-from ..wrappers.cache import digest
 from . import host
-from .interception import Interceptor
+from .values import storage_of
 
 Function = Callable[..., Any]
 
@@ -35,10 +33,7 @@ def outputs_that_view(graph: GraphModule, inputs: Collection[int]) -> set[str]:
     """A backward graph's inputs have the names of the forward graph's outputs."""
 
     def storage(node: Any) -> int | None:
-        value = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
-        return (
-            value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and torch._C._has_storage(value) else None
-        )
+        return storage_of(node.meta.get("val")) if isinstance(node, torch.fx.Node) else None
 
     storages = {storage(node) for index, node in enumerate(_placeholders(graph)) if index in inputs} - {None}
     return {node.name for node in graph.graph.output_node().args[0] if storage(node) in storages}
@@ -48,12 +43,7 @@ def versioned_inputs(dynamo_inputs: int, graph_inputs: int) -> tuple[int, ...] |
     """None unless all that AOTAutograd would do around this inference graph is bump these inputs' versions."""
     context = torch._guards.TracingContext.try_get()
     meta = context and context.fw_metadata
-    if (
-        not meta
-        or dynamo_inputs != graph_inputs
-        or context.params_flat
-        or torch._inductor.config.wrap_inductor_compiled_regions
-    ):
+    if not meta or dynamo_inputs != graph_inputs or context.params_flat or context.fakify_first_call:
         return None
     plain = (
         all(isinstance(each, PlainTensorMeta) for each in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta))
@@ -64,13 +54,6 @@ def versioned_inputs(dynamo_inputs: int, graph_inputs: int) -> tuple[int, ...] |
         and meta.grad_enabled_mutation is None
     )
     return tuple(meta.mutated_graph_handled_indices_seen_by_autograd) if plain else None
-
-
-def unwrapped(function: Function, compiled: Function) -> Function:
-    direct = functools.partial(function)
-    if hasattr(compiled, "serialize"):  # torch's precompile looks for it
-        direct.serialize = compiled.serialize  # type: ignore[attr-defined]
-    return direct
 
 
 def mutated_inputs(graph: GraphModule) -> tuple[int, ...]:
@@ -87,10 +70,7 @@ def aliasing_check(mutated: tuple[int, ...], examples: Sequence[Any]) -> Callabl
     """Kernels assume that a mutated input shares no memory with another, and no guard of Dynamo's checks that."""
     if not mutated or any(map(torch._subclasses.fake_tensor.is_fake, examples)):
         return None
-    storages = [
-        each.untyped_storage()._cdata if isinstance(each, torch.Tensor) and torch._C._has_storage(each) else None
-        for each in examples
-    ]
+    storages = [storage_of(each) for each in examples]
     if any(storages[index] and storages.count(storages[index]) > 1 for index in mutated):
         return None  # compiled for this aliasing, which AOTAutograd does guard
 
@@ -109,6 +89,8 @@ def run_eagerly(graph: GraphModule, args: Sequence[Any], state: State) -> Any:
     meanings = tuple(entry for entry in state.overrides if entry.unconditional and entry.group == registry.USER)
     if not meanings:
         return graph(*args)
+    from .interception import Interceptor
+
     bare = dataclasses.replace(state, overrides=meanings, options=Options())
     with (
         compile_lock,
@@ -124,12 +106,3 @@ def as_dynamo_compiles() -> Iterator[None]:
     grad = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad), torch._dynamo.utils.preserve_rng_state():
         yield
-
-
-@functools.cache
-def own_digest() -> str:
-    """Any change to this package changes what it generates, also where its version stays the same."""
-    package = Path(__file__).parent.parent
-    folders = (package, package / "codegen", package / "wrappers")
-    files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".h", ".cpp")}
-    return digest(*sorted(file.read_bytes() for file in files))

@@ -1,154 +1,45 @@
-"""Takes a Dynamo graph through overrides, AOTAutograd and Inductor to our wrapper."""
+"""Takes a Dynamo graph through overrides and AOTAutograd, and stores what comes of it."""
 
 import contextlib
+import copy
+import dataclasses
+import enum
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._inductor import compile_fx
-from torch._inductor.exc import InductorError
-from torch._logging import trace_structured
+from torch._dynamo.convert_frame import compile_lock
+from torch._functorch._aot_autograd import autograd_cache
+from torch._guards import CompileContext, TracingContext
+from torch._inductor import compile_fx, config
 from torch.fx import GraphModule
 
-from .. import codegen, devices, options, status, switches
-from ..codegen.text import describe
-from ..errors import FallbackError, FallbackReason
-from ..overrides import languages, registry
-from ..overrides.fingerprint import Fingerprint
-from ..overrides.selection import Selector, State
+from .. import devices, progress, status
+from ..errors import FallbackError, FallbackReason, OverrideError
+from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
 from ..wrappers.cache import digest
-from . import (
-    artifact,
-    builtin,
-    calling,
-    delegation,
-    fastest,
-    foreign,
-    host,
-    lowering,
-    patterns,
-    repairs,
-    settings,
-    summary,
-    variants,
-    wrapper,
-)
+from . import blocks, builtin, calling, cpu_kernels, delegation, patterns, repairs, repeats, shortcuts, store
+from .artifact import Code, Deferred
+from .builtin import rewrites
+from .graphs import GraphCompiler, publish
 from .interception import Interceptor
-from .schedule import Schedule
+from .lowering import Signature
+from .values import graphs_in, tensors_in
+from .variants import copy_graph
 
 log = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
+_KEY = "inductor_ext"
+_USERS_PASSES = ("pre_grad_custom_pass", "joint_custom_post_pass", "post_grad_custom_pre_pass")
 
 
-def compile_graph(
-    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]
-) -> Function:
-    registry.load_entry_points()
-
-    def options_given(scope: switches.Scope) -> tuple[dict[str, Any], dict[str, Any]]:
-        return options.split({**given, **(scope.report.options if scope.report else {})})
-
-    def state_now() -> State:
-        return State.now(options.resolve(options_given(switches.scope.get())[0]), builtin.OVERRIDES)
-
-    def build_variant(graph: GraphModule, examples: Sequence[Any], real: Sequence[Any], state: State) -> Function:
-        patches = settings.patches(mode, options_given(state.scope)[1])
-        report = state.scope.report
-        timings: fastest.Timings = {}
-        if fastest.is_asked_for(state):
-            timings = fastest.measure(
-                graph,
-                real,
-                state,
-                lambda trial: _compile(variants.copy_graph(graph), examples, kinds, trial, patches, Report()),
-            )
-        if report:
-            report.timings.update(timings)
-        return _compile(graph, examples, kinds, Selector(state, fastest.winners(timings)), patches, report)
-
-    kinds = _devices(graph)
-    return variants.Variants(graph, example_inputs, state_now, build_variant).entry()
-
-
-def _publish(name: str, text: Callable[[], str], level: int = logging.DEBUG) -> None:
-    trace_structured("artifact", lambda: {"name": f"inductor_ext_{name}", "encoding": "string"}, payload_fn=text)
-    if log.isEnabledFor(level):
-        log.log(level, "%s:\n%s", name, text())
-
-
-@contextlib.contextmanager
-def _cache_tag(tag: str) -> Iterator[None]:
-    """Inductor's and AOTAutograd's cache keys ignore the backend, but not this."""
-    current = torch.compiler.config.cache_key_tag
-    with torch.compiler.config.patch(cache_key_tag=current if current.endswith(tag) else current + tag):
-        yield
-
-
-class _Compiler:
-    """Compiles the forward graph now, and the backward graph when it is first needed."""
-
-    def __init__(self, selector: Selector, dynamo_inputs: int, tag: str, report: Report | None) -> None:
-        self.selector, self.options = selector, selector.state.options
-        self.dynamo_inputs, self.tag, self.report = dynamo_inputs, tag, report
-        self.saved_parameters: set[str] = set()
-
-    def __call__(self, graph: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
-        if kwargs.get("is_backward"):
-            kind, stable = "backward", calling.inputs_named(graph, self.saved_parameters)
-        else:
-            kind, stable = "inference" if kwargs.get("is_inference") else "forward", set(kwargs["static_input_idxs"])
-            self.saved_parameters = calling.outputs_that_view(graph, stable)
-        versioned = calling.versioned_inputs(self.dynamo_inputs, len(example_inputs)) if kind == "inference" else None
-        builtin.fuse(graph, self.selector)
-        finish = functools.partial(self._finish, kind, stable, versioned)
-        handling = wrapper.Handling(finish, self.options.strict, self.selector.is_on(builtin.DEPENDENT_LAUNCH))
-        with (
-            _cache_tag(self.tag),
-            wrapper.installed(handling),
-            repairs.applied(),
-            builtin.scheduled(graph, self.selector),
-        ):
-            try:
-                return compile_fx.compile_fx_inner(graph, example_inputs, **kwargs)
-            except InductorError as error:
-                if isinstance(error.inner_exception, FallbackError):
-                    raise error.inner_exception from None
-                raise
-
-    def _finish(self, kind: str, stable: set[int], versioned: tuple[int, ...] | None, schedule: Schedule) -> str:
-        try:
-            program, constants = lowering.lower(schedule, kind, stable)
-        except FallbackError as error:
-            if self.report:
-                self.report.fallbacks.append(error.fallback)
-            raise
-        plans, source = codegen.generate(program, replay=self.options.cuda_graphs)
-        summarised = functools.cache(lambda: summary.summarise(program, plans, source, self.options.cuda_graphs))
-        if self.report:
-            self.report.graphs.append(summarised())
-        _publish("graph", lambda: str(Report(graphs=[summarised()])), logging.INFO)
-        _publish("program", lambda: describe(plans[0].program))
-        _publish("wrapper", lambda: source)
-        if schedule.graph.inputs_to_check:
-            schedule.graph.inputs_to_check.clear()  # the Program realigns its inputs, so Inductor need not
-        return artifact.Artifact.of(program, source, constants, versioned).module_text()
-
-
-def _nodes(graph: GraphModule) -> Iterator[Any]:
-    return (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
-
-
-def _devices(graph: GraphModule) -> set[str]:
-    values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
-    return {value.device.type for value in foreign.tensors_in(values)}
-
-
-def _obstacle(kinds: set[str]) -> FallbackError | None:
+def obstacle(kinds: Collection[str]) -> FallbackError | None:
     """Why no graph on these devices can use our wrapper."""
     others = {kind for kind in kinds if devices.find(kind) is None}
     if others:
@@ -160,71 +51,233 @@ def _obstacle(kinds: set[str]) -> FallbackError | None:
     return None
 
 
-def _start_overrides(selector: Selector) -> None:
-    """A graph from the cache calls these without having traced them."""
-    for entry in selector.state.overrides:
-        if entry.group == registry.USER and languages.LANGUAGES[selector.language(entry)].opaque:
-            foreign.callables[selector.fingerprint(entry).digest] = entry.function
+@contextlib.contextmanager
+def _wrappers_recorded() -> Iterator[list[Any]]:
+    """AOTAutograd describes its wrappers only to its cache. That is sent here, and is never read."""
+    records: list[Any] = []
+    cache, save = autograd_cache.AOTAutogradCache, autograd_cache.AOTAutogradCache.save
+
+    def keep(key: str, record: Any, remote: bool) -> None:
+        records.append(record) if key == _KEY else save(key, record, remote)
+
+    with (
+        mock.patch.object(autograd_cache, "autograd_cache_key", lambda *_, **__: (_KEY, [])),
+        mock.patch.object(cache, "_lookup", lambda *_: None),
+        mock.patch.object(cache, "save", keep),
+        torch._functorch.config.patch(enable_autograd_cache=True, bundled_autograd_cache=True),
+    ):
+        yield records
 
 
-def _tell(selector: Selector, report: Report | None) -> None:
-    if report:
-        report.decisions += selector.decisions
-    if selector.decisions:
-        _publish("overrides", lambda: str(Report(decisions=selector.decisions)), logging.INFO)
+def _is_repeatable(graph: GraphModule) -> bool:
+    """Whether the graph's own text says all that it does."""
+    try:
+        for module in graphs_in(graph):
+            for node in module.graph.nodes:
+                autograd_cache.check_node_safe(node)
+    except autograd_cache.BypassAOTAutogradCache as reason:
+        log.info("the graph is not cached: %s", reason)
+        return False
+    return True
 
 
-def _compile(
+def _may_share_blocks(selector: Selector, patches: Mapping[str, Any]) -> bool:
+    """Whatever must see the graph whole rules it out."""
+    names = (*_USERS_PASSES, "joint_custom_pre_pass", "post_grad_custom_post_pass", "custom_partitioner_fn", "freezing")
+    return (
+        selector.is_on(builtin.REPEATED_BLOCKS)
+        and not any(patches.get(name, getattr(config, name)) for name in names)
+        and not (torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled)
+        and torch._functorch.config.activation_memory_budget == 1
+    )
+
+
+class Sharing(enum.IntEnum):
+    NOTHING = 0
+    BLOCKS = 1
+    BLOCKS_AND_WEIGHTS = 2  # see blocks.Weight
+
+
+def _trace(
     graph: GraphModule,
     examples: Sequence[Any],
-    kinds: set[str],
     selector: Selector,
     patches: Mapping[str, Any],
-    report: Report | None,
+    compiler: Function,
+    sharing: Sharing,
 ) -> Function:
-    _start_overrides(selector)
-    for device in map(devices.find, sorted(kinds)):
-        if isinstance(device, devices.Delegate):
-            compiled = delegation.compile_with(device.start(), graph, examples, selector)
-            _tell(selector, report)
-            return compiled
-    obstacle = _obstacle(kinds)
-    if obstacle is None:
-        host.prepare(gpu="cuda" in kinds)
-    elif selector.state.options.strict:
-        raise obstacle
-    else:
-        status.note_fallback(obstacle.fallback.reason.value, obstacle.fallback.detail, "")
-        if report:
-            report.fallbacks.append(obstacle.fallback)
-    # Neither of torch's caches notices an edit to a custom op's schema, fake function or gradient.
-    ops = Fingerprint(
-        *dict.fromkeys(
-            node.target
-            for node in _nodes(graph)
-            if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-        )
-    )
-    tag = f":inductor_ext:{digest(calling.own_digest(), selector.digest, ops.digest, str(obstacle))}"
-    builtin.simplify(graph, selector)
-    patterns.rewrite(graph, selector)
-    interceptor = Interceptor(
-        selector, patches.get("joint_custom_pre_pass", torch._inductor.config.joint_custom_pre_pass)
-    )
-    patches = {**patches, "joint_custom_pre_pass": interceptor}
-    compiler = compile_fx.compile_fx_inner if obstacle else _Compiler(selector, len(examples), tag, report)
-    with contextlib.ExitStack() as stack:
-        if report or not ops.complete:
-            stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
-        if report:  # nothing is decided for a graph that comes from a cache
-            patches["fx_graph_cache"] = False
-            stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
-        stack.enter_context(_cache_tag(tag))
-        stack.enter_context(interceptor.installed())
-        stack.enter_context(repairs.while_tracing())
-        loaded = stack.enter_context(artifact.watch_loads())
-        compiled = compile_fx.compile_fx(graph, examples, compiler, patches)
-    _tell(selector, report)
-    if len(loaded) == 1 and loaded[0].artifact.versioned_inputs is not None:
-        return calling.unwrapped(loaded[0].unwrapped, compiled)
-    return compiled
+    rewritten = copy_graph(graph)
+    rewrites.simplify(rewritten, selector)
+    patterns.rewrite(rewritten, selector)
+    interceptor = Interceptor(selector, patches.get("joint_custom_pre_pass", config.joint_custom_pre_pass))
+    count = len(rewritten.graph.nodes)
+    weights = repeats.outline(rewritten, sharing is Sharing.BLOCKS_AND_WEIGHTS) if sharing else {}
+    is_outlined, seen = len(rewritten.graph.nodes) != count, [x for n, x in enumerate(examples) if n not in weights]
+    settings = {"force_non_lazy_backward_lowering": True, "enable_remote_autograd_cache": False}
+    try:
+        with torch._functorch.config.patch(settings), interceptor.installed(), repairs.while_tracing():
+            inner = functools.partial(compiler, weights=weights)
+            return compile_fx.compile_fx(rewritten, seen, inner, {**patches, "joint_custom_pre_pass": interceptor})
+    except (torch._dynamo.exc.RestartAnalysis, FallbackError, OverrideError, build.BuildError):
+        raise
+    except Exception:
+        if not is_outlined:
+            raise
+        log.info("compiling again, with less shared", exc_info=True)
+    selector.decisions.clear()
+    return _trace(graph, examples, selector, patches, compiler, Sharing.BLOCKS if weights else Sharing.NOTHING)
+
+
+def trace(
+    graph: GraphModule, examples: Sequence[Any], selector: Selector, patches: Mapping[str, Any], compiler: Function
+) -> Function:
+    """Applies the overrides, and hands `compiler` the forward and the backward graph. `graph` is left as it was.
+
+    `compiler` also gets `weights`, as `repeats.outline` returns them.
+    """
+    progress.now("tracing")
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(list(examples)))
+    sharing = Sharing.BLOCKS if trains else Sharing.BLOCKS_AND_WEIGHTS
+    is_allowed = _may_share_blocks(selector, patches)
+    return _trace(graph, examples, selector, patches, compiler, sharing if is_allowed else Sharing.NOTHING)
+
+
+@dataclasses.dataclass
+class Compilation:
+    kinds: Collection[str]
+    selector: Selector
+    patches: Mapping[str, Any]
+    report: Report | None
+    key: str | None
+    records: list[Any] | None  # gets what a precompiled artifact must hold
+
+    def __post_init__(self) -> None:
+        self.compiler = GraphCompiler(self.selector, self.report)
+        self.input_count = 0
+        self.saved_parameters: set[str] = set()
+        self.forward: Any = None
+        self.backward: Any = None
+        self.is_eager = bool(self.report or torch._functorch.config.force_non_lazy_backward_lowering)
+
+    def run(self, graph: GraphModule, examples: Sequence[Any]) -> Function:
+        function = self._run(graph, examples)
+        if self.report:
+            self.report.decisions += self.selector.decisions
+        if self.selector.decisions:
+            publish("overrides", lambda: str(Report(decisions=self.selector.decisions)), logging.INFO)
+        return function
+
+    def _run(self, graph: GraphModule, examples: Sequence[Any]) -> Function:
+        for device in map(devices.find, sorted(self.kinds)):
+            if isinstance(device, devices.Delegate):
+                return delegation.compile_with(device.start(), copy_graph(graph), examples, self.selector)
+        if error := obstacle(self.kinds):
+            return self._on_stock_wrapper(graph, examples, error)
+        self.input_count = len(examples)
+        with shortcuts.applied(), _wrappers_recorded() as records:
+            if set(self.kinds) == {"cpu"}:
+                with config.patch(self.patches):
+                    cpu_kernels.Objects().header()
+            function = trace(graph, examples, self.selector, self.patches, self._compile)
+        if isinstance(self.forward, Code) and self.forward.artifact.versioned_inputs is not None:
+            function, records = self.forward.unwrapped, [self.forward]
+        if records:
+            self._keep(graph, examples, records[-1])
+        return function
+
+    def _on_stock_wrapper(self, graph: GraphModule, examples: Sequence[Any], error: FallbackError) -> Function:
+        if self.selector.state.options.strict:
+            raise error
+        status.note_fallback(error.fallback.reason.value, error.fallback.detail, "")
+        if self.report:
+            self.report.fallbacks.append(error.fallback)
+
+        def stock(*args: Any, weights: Any, **kwargs: Any) -> Any:
+            return compile_fx.compile_fx_inner(*args, **kwargs)
+
+        # torch's cache keys know nothing of the overrides.
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return _trace(graph, examples, self.selector, self.patches, stock, Sharing.NOTHING)
+
+    def _keep(self, graph: GraphModule, examples: Sequence[Any], record: Any) -> None:
+        if not isinstance(record, Code):
+            record = dataclasses.replace(record, guards_expr=None, aot_joint_graph_str=None)
+            record.aot_forward_graph_str = record.aot_backward_graph_str = None
+            for part in filter(None, (record.compiled_fw, record.compiled_bw)):
+                if not isinstance(part.result, Code | Deferred):
+                    part.pre_save()
+        if self.records is not None:
+            self.records.append(record)
+        context, key, uses_gpu = TracingContext.try_get(), self.key, "cuda" in self.kinds
+        has_aliased_inputs = context and context.guards_context.aotautograd_guards  # guards that a hit would lack
+        if not key or has_aliased_inputs or not isinstance(self.forward, Code) or not _is_repeatable(graph):
+            return
+        guards = store.guards_of(examples)
+        if isinstance(self.backward, Deferred):
+            self.backward.then = lambda: store.save(key, guards, record, uses_gpu)
+            if guards is None:
+                store.save(self.forward_key, None, (self.forward, self.forward_strides), uses_gpu)
+        elif self.backward is None or isinstance(self.backward, Code):
+            store.save(key, guards, record, uses_gpu)
+
+    def _compile(self, graph: GraphModule, inputs: Sequence[Any], weights: Mapping[int, bool], **kwargs: Any) -> Any:
+        if kwargs.get("is_backward"):
+            self.backward = self._backward(graph, inputs, kwargs)
+            return self.backward
+        stable = set(kwargs["static_input_idxs"])
+        places = [place for place in range(self.input_count) if place not in weights]
+        versioned = calling.versioned_inputs(len(places), len(inputs)) if kwargs.get("is_inference") else None
+        if weights and versioned is None:
+            raise blocks.NeedsWeights
+        if kwargs.get("is_inference"):
+            versioned = versioned and tuple(places[index] for index in versioned)
+            self.forward = self.compiler.code(graph, inputs, kwargs, Signature("inference", stable, weights), versioned)
+            return self.forward
+        self.saved_parameters = calling.outputs_that_view(graph, stable)
+        # A model that is called with gradients on, but never trained, has only this much in the cache.
+        texts = [each.code for each in (graph, *(piece.graph for piece in blocks.called_by(graph).values()))]
+        self.forward_key = digest(str(self.key), blocks.without_keys("".join(texts)))
+        strides = TracingContext.get().output_strides
+        if self.key and not store.guards_of(inputs) and (known := store.load(self.forward_key, ())):
+            self.forward, strides[:] = known
+        else:
+            self.forward = self.compiler.code(graph, inputs, kwargs, Signature("forward", stable))
+        self.forward_strides = list(strides)
+        return self.forward
+
+    def _backward(self, graph: GraphModule, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Inductor still reuses donated tensors, but AOTAutograd need not refuse `retain_graph`: see Code."""
+        context, compiling, settings = TracingContext.get(), CompileContext.try_get(), config.get_config_copy()
+        metadata, compiler = copy.copy(context.fw_metadata), self.compiler
+        stable = calling.inputs_named(graph, self.saved_parameters)
+        compiler.pieces += blocks.called_by(graph).values()
+        if context.fw_metadata.bw_donated_idxs:
+            metadata.bw_donated_idxs = list(context.fw_metadata.bw_donated_idxs)
+            context.fw_metadata.bw_donated_idxs.clear()
+
+        def compile_now() -> Any:
+            with (
+                compile_lock,
+                progress.shown("lowering"),
+                torch._guards.tracing(context),
+                mock.patch.object(context, "fw_metadata", metadata),
+                mock.patch.object(context, "output_strides", None),
+                torch._guards.compile_context(compiling),
+                torch._dynamo.utils.get_metrics_context(),
+                torch._dynamo.utils.preserve_rng_state(),
+                config.patch({name: value for name, value in settings.items() if getattr(config, name) != value}),
+                torch._inductor.virtualized.V.set_fake_mode(context.fake_mode),
+                torch._C._DisableAutocast(),
+                torch.no_grad(),
+                shortcuts.applied(),
+            ):
+                return compiler.code(copy_graph(graph), inputs, kwargs, Signature("backward", stable))
+
+        if self.is_eager or self.records is not None:
+            return compile_now()
+        if store.guards_of(inputs):  # its guards must be known before Dynamo's are built
+            try:
+                return compile_now()
+            except Exception:
+                log.info("the backward pass does not compile, which matters only if it is run", exc_info=True)
+        return Deferred(compile_now)

@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ..overrides import registry
 from ..overrides.selection import Selector
 from . import patterns
-from .foreign import tensors_in
 from .interception import Interceptor
+from .values import tensors_in
 
 Function = Callable[..., Any]
 

@@ -1,6 +1,5 @@
 """`override_order="fastest"`: times the whole graph with each candidate, so that lost fusion counts against it."""
 
-import contextlib
 import json
 import logging
 import statistics
@@ -15,8 +14,8 @@ from ..overrides.registry import FASTEST, INDUCTOR, op_name
 from ..overrides.selection import Selector, State
 from ..report import Loss
 from ..wrappers.cache import digest
-from . import calling, workers
-from .foreign import tensors_in
+from . import calling, keys, workers
+from .values import graphs_in, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +77,7 @@ def _seconds(functions: Mapping[str, Function], args: Sequence[Any], mutated: Se
 
 def _communicates(graph: GraphModule) -> bool:
     """Running such a graph more often than the other ranks do would hang."""
-    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
-    return any("c10d" in str(node.target) for module in modules for node in module.graph.nodes)
+    return any("c10d" in str(node.target) for module in graphs_in(graph) for node in module.graph.nodes)
 
 
 def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callable[[Selector], Function]) -> Timings:
@@ -98,10 +96,10 @@ def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callab
     ]
     gpu = next((each.device for each in tensors_in(list(args)) if each.is_cuda), None)
     machine = torch.cuda.get_device_name(gpu) if gpu else torch.get_num_threads()
-    key = digest(calling.own_digest(), torch.__version__, graph.code, survey.digest, repr((layouts, machine)))
+    key = digest(keys.own_digest(), torch.__version__, graph.code, survey.digest, repr((layouts, machine)))
     name = f"fastest-{key}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads((workers.cache().root / name).read_text())
+    if known := workers.cache().read(name):
+        return json.loads(known)
     mutated = calling.mutated_inputs(graph)
     trial(survey)
     timed_ops = {op_name(op) for op in survey.by_target if FASTEST in survey.order_for(op)}
@@ -117,5 +115,5 @@ def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callab
         if set(candidates) != {INDUCTOR}:
             functions = {each: trial(Selector(state, {**winners(timings), op: each})) for each in candidates}
             timings[op] = _seconds(functions, args, mutated)
-    workers.cache().text(name, json.dumps(timings))
+    workers.cache().write(name, json.dumps(timings).encode())
     return timings

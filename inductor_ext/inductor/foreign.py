@@ -23,14 +23,13 @@ from ..overrides import languages
 from ..wrappers import native
 from ..wrappers.native import NativeSource
 from . import host, workers
-from .scope import device_code, dtype_name
+from .values import device_code, dtype_name, library, tensors_in
 
 _SCHEMA = (
     "(str key, str label, int required, str kinds, Tensor[] tensors, SymInt[] ints, float[] floats, str[] strings,"
     " int[] results, SymInt[] shapes) -> Tensor[]"
 )
 _DTYPE_OF = {dtype.code: getattr(torch, name) for name, dtype in DTYPES.items()}
-library = torch.library.Library("inductor_ext", "FRAGMENT")
 callables: dict[str, Callable[..., Any]] = {}  # by fingerprint
 
 
@@ -46,10 +45,6 @@ class Site:
 
 
 site: contextvars.ContextVar[Site | None] = contextvars.ContextVar("site", default=None)
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [each for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
 def _layouts(results: Sequence[int], shapes: Sequence[Any]) -> Iterator[tuple[Any, Any, torch.dtype, torch.device]]:

@@ -29,8 +29,8 @@ def _build_adapter(cache: Cache) -> Path:
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl"]
     flags = ["-std=c++20", "-O1", "-DNDEBUG", "-w", *headers, *libraries]
     versions = (torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"))
-    return build.shared_library(
-        cache, "adapter", _ADAPTER / "module.cpp", flags, build.sources_digest(_ADAPTER), *versions
+    return build.build_once(
+        cache, "adapter.so", _ADAPTER / "module.cpp", flags, build.sources_digest(_ADAPTER), *versions
     )
 
 
@@ -44,10 +44,7 @@ os.register_at_fork(after_in_child=_builds.clear)
 
 
 def _building(make: Callable[[Cache], Path]) -> concurrent.futures.Future[Path]:
-    known = _builds.get(make)
-    if known is None or (known.done() and (known.exception() or not known.result().exists())):
-        _builds[make] = workers.pool().submit(make, workers.cache())
-    return _builds[make]
+    return workers.once(_builds, make, make, workers.cache())
 
 
 def prepare(gpu: bool) -> None:

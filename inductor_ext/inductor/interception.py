@@ -23,8 +23,8 @@ from torch.utils import _pytree as pytree
 from ..overrides.registry import Override, is_pattern
 from ..overrides.selection import OWN_LOWERING, Selector
 from . import substitution
-from .foreign import tensors_in
 from .schedule import source_line
+from .values import tensors_in
 
 _KEYS = [getattr(DispatchKey, f"Autograd{device}") for device in ("CPU", "CUDA", "XPU", "MPS", "HPU")]
 _SETTLED = "inductor_ext_settled"  # in a node's meta: the ops that are not to be looked at again there
@@ -80,6 +80,14 @@ class Interceptor(CustomGraphPass):
                     )
                     op._dispatch_cache.clear()
             yield
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """For a trace inside the trace, whose joint pass would otherwise end both."""
+        try:
+            yield
+        finally:
+            self.tracing = True
 
     def _hook(self, op: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
         def original(*args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,9 +17,10 @@ from ..codegen import program as p
 from ..codegen.dtypes import DTYPES
 from ..codegen.lifetimes import is_library_op
 from ..errors import FallbackError, FallbackReason
-from . import ops
+from . import blocks, ops
 from .schedule import MixOrderFinish, Schedule, ZeroFill, blame
-from .scope import Builder, Scope, device_code, exact, opaque, unbox
+from .scope import Builder, Scope, exact, opaque, unbox
+from .values import device_code
 
 aten = torch.ops.aten
 
@@ -42,11 +43,34 @@ _CALLS = (
 )
 
 
-def lower(schedule: Schedule, name: str, stable: Collection[int]) -> tuple[p.Program, list[str]]:
-    """Returns the Program, and the names of the constants that are its last inputs."""
-    builder, graph = Builder(), schedule.graph
+class Lowered(NamedTuple):
+    program: p.Program
+    constants: tuple[torch.Tensor, ...]  # the Program's last inputs
+    overwritten: tuple[int, ...]  # the inputs that were donated, and whose memory the Program reuses
+
+
+class Signature(NamedTuple):
+    kind: str
+    stable: Collection[int] = ()  # the graph's inputs that are parameters
+    weights: Mapping[int, bool] = {}  # the Program's inputs that only blocks see, and whether each is a parameter
+
+
+def lower(schedule: Schedule, signature: Signature) -> Lowered:
+    lowered = _lower(builder := Builder(), schedule, signature)
+    if not builder.trials:
+        return lowered
+    from . import tuning
+
+    tuning.settle(builder)
+    return _lower(Builder(), schedule, signature)
+
+
+def _lower(builder: Builder, schedule: Schedule, signature: Signature) -> Lowered:
+    graph, (name, stable, weights) = schedule.graph, signature
     lowering = _Lowering(builder, schedule)
     inputs = lowering.take_inputs(stable)
+    for place, is_parameter in sorted(weights.items()):
+        inputs.insert(place, builder.storage(f"weight{place}", p.Origin.INPUT, stable=is_parameter))
     prologue, builder.steps = builder.steps, []
     lowering.run()
     outputs: list[Any] = []
@@ -65,7 +89,8 @@ def lower(schedule: Schedule, name: str, stable: Collection[int]) -> tuple[p.Pro
     program = p.Program(
         name, tuple(inputs), builder.storages, builder.kernels, steps, tuple(outputs), builder.hints, copy_kernels
     )
-    return program, list(builder.constants)
+    overwritten = tuple(index for index, each in enumerate(inputs) if each in builder.reused)
+    return Lowered(program, tuple(builder.constants), overwritten)
 
 
 def _without_idle_expects(steps: tuple[p.Step, ...], outputs: tuple[Any, ...]) -> tuple[p.Step, ...]:
@@ -103,7 +128,7 @@ class _Lowering:
     def take_inputs(self, stable: Collection[int]) -> list[str]:
         graph, scope = self.graph, self.scope
         names = graph.graph_input_names
-        values = [unbox(graph.graph_inputs_original.get(name, graph.graph_inputs.get(name))) for name in names]
+        values = [_formal(graph, name) for name in names]
         for name, value in zip(names, values, strict=True):
             source = p.View(name, whole=True)
             if isinstance(value, ir.Buffer):
@@ -121,11 +146,16 @@ class _Lowering:
             self.builder.storage(name, p.Origin.INPUT, device_code(value.get_device()), view.nbytes, index in stable)
             mutated = name in graph.mutated_inputs or name in graph.mutated_buffers
             self.unchanging.update(() if mutated or isinstance(value, ir.DonatedBuffer) else (name,))
-            self.emit(p.Expect(view, f"input {index}", self._assumed_aligned(value), mutated))
+            self._emit_expect(view, f"input {index}", value, mutated)
         return list(names)
 
     def _assumed_aligned(self, buffer: Any) -> bool:
         return buffer.get_device().type == "cuda" and buffer.get_name() not in self.graph.unaligned_buffers
+
+    def _emit_expect(self, view: p.View, label: str, buffer: Any, write_back: bool = False) -> None:
+        aligned = self._assumed_aligned(buffer)
+        self.builder.unaligned.update(() if aligned else (view.storage,))
+        self.emit(p.Expect(view, label, aligned, write_back))
 
     def run(self) -> None:
         done: Any = None
@@ -153,6 +183,7 @@ class _Lowering:
         elif kind == "ReuseLine":
             if line.node.get_name() not in self.graph.removed_buffers:
                 old = scope.named(line.node.get_name())
+                self.builder.reused.add(old.storage)
                 scope.views[line.reused_as.get_name()] = scope.laid_out(
                     old.storage, line.reused_as.get_layout(), old.offset
                 )
@@ -268,7 +299,9 @@ class _Lowering:
         kind = type(node).__name__
         if isinstance(node, ir.MultiOutput | ir.TMADescriptorStable):
             return  # bound by the step that made it, or encoded at the launch that takes it
-        if isinstance(node, _CALLS):
+        if blocks.is_call(node.op_overload):
+            self._block(node)
+        elif isinstance(node, _CALLS):
             self._call(node)
         elif kind in ("Conditional", "Switch"):
             self._branch(node)
@@ -351,7 +384,7 @@ class _Lowering:
     def _expect(self, storage: str, buffer: Any, label: str) -> p.View:
         view = self.scope.laid_out(storage, buffer.get_layout(), whole=True)
         self.builder.storages[storage] = dataclasses.replace(self.builder.storages[storage], nbytes=view.nbytes)
-        self.emit(p.Expect(view, label, self._assumed_aligned(buffer)))
+        self._emit_expect(view, label, buffer)
         return view
 
     def _call(self, node: Any) -> None:
@@ -368,11 +401,60 @@ class _Lowering:
         yield self.builder.steps
         self.builder.steps = outer
 
+    def _fitted(self, view: p.View, buffer: Any, owner: "_Lowering") -> p.View:
+        """The view, or a copy of it, with the strides and alignment that the owner's kernels assume of `buffer`."""
+        wanted = self.scope.laid_out(view.storage, buffer.get_layout())
+        axes = zip(wanted.sizes, view.strides, wanted.strides, strict=True)
+        aligned = view.storage not in self.builder.unaligned and expr.round_up(view.offset, 16) == view.offset
+        if all(size == 1 or ours == theirs for size, ours, theirs in axes) and (
+            aligned or not owner._assumed_aligned(buffer)
+        ):
+            return view
+        device = self.builder.storages[view.storage].device
+        copy = dataclasses.replace(
+            wanted, storage=self.builder.storage("fitted", p.Origin.BUFFER, device, wanted.nbytes)
+        )
+        self.emit(p.Declare(copy.storage))
+        sizes = tuple(1 if stride == 0 else size for size, stride in zip(copy.sizes, copy.strides, strict=True))
+        self._op(aten.copy_.default, [dataclasses.replace(exact(each), sizes=sizes) for each in (copy, view)])
+        return copy
+
+    def _weight(self, place: int, formal: Any) -> p.View:
+        builder, name = self.builder, f"weight{place}"
+        view = self.scope.laid_out(name, formal.get_layout(), whole=True)
+        if name not in self.unchanging:
+            self.unchanging.add(name)
+            device = device_code(formal.get_device())
+            builder.storages[name] = dataclasses.replace(builder.storages[name], device=device, nbytes=view.nbytes)
+            self._emit_expect(view, f"input {place}", formal)
+            self.early_reads.append(builder.steps.pop())
+        return view
+
+    def _block(self, node: Any) -> None:
+        key, _, *groups = ops.signature(self.scope, node)[1]
+        inner = _Lowering(self.builder, self.schedule.blocks[key], self)
+        operands, copied = [], []
+        for name, operand in zip(inner.graph.graph_input_names, blocks.find(key).merged(*groups), strict=True):
+            if isinstance(formal := _formal(inner.graph, name), ir.Buffer):
+                given = inner._weight(operand, formal) if isinstance(operand, int) else self.scope.view(operand)
+                operand = self._fitted(given, formal, inner)
+                if operand is not given and name in {*inner.graph.mutated_inputs, *inner.graph.mutated_buffers}:
+                    copied.append([given, operand])
+            operands.append(operand)
+        outputs = self._run_inner(inner, operands)
+        for pair in copied:
+            self._op(aten.copy_.default, pair)
+        for buffer in _tensors_of(node):
+            output = outputs[buffer.indices[0][1] if buffer.indices else 0]
+            self.scope.views[buffer.get_name()] = self._fitted(output, buffer, self)
+
     def _inline(self, subgraph: Any, operands: Sequence[Any]) -> list[Any]:
-        """Lowers a subgraph in place, on operands that are Inductor's nodes or the Program's values."""
-        inner = _Lowering(self.builder, self.schedule.subgraphs[subgraph.graph.name], self)
+        return self._run_inner(_Lowering(self.builder, self.schedule.subgraphs[subgraph.graph.name], self), operands)
+
+    def _run_inner(self, inner: "_Lowering", operands: Sequence[Any]) -> list[Any]:
+        """Lowers another graph in place, on operands that are Inductor's nodes or the Program's values."""
         for name, operand in zip(inner.graph.graph_input_names, operands, strict=True):
-            formal = unbox(inner.graph.graph_inputs_original.get(name, inner.graph.graph_inputs.get(name)))
+            formal = _formal(inner.graph, name)
             if isinstance(formal, sympy.Symbol):
                 inner.scope.assign(
                     formal, operand.value if isinstance(operand, p.Literal) else self.scope.number(operand)
@@ -449,6 +531,10 @@ class _Lowering:
         self.emit(p.Loop(tuple(test), condition, tuple(body)))
         results = {path: (carried[path[0]], buffer) for path, (_, buffer) in self._results(node).items()}
         self._adopt(node, results, "a result of while_loop")
+
+
+def _formal(graph: Any, name: str) -> Any:
+    return unbox(graph.graph_inputs_original.get(name, graph.graph_inputs.get(name)))
 
 
 def _tensors_of(node: Any) -> list[Any]:

@@ -15,7 +15,8 @@ from ..codegen.dtypes import DTYPES
 from ..devices import gpu
 from ..errors import FallbackError, FallbackReason
 from . import sizes
-from .scope import Scope, device_code, dtype_name, exact, opaque, unbox
+from .scope import Scope, exact, opaque, unbox
+from .values import device_code, dtype_name
 
 aten = torch.ops.aten
 

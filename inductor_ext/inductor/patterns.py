@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..errors import OverrideError
 from ..overrides.registry import is_pattern, op_name
 from ..overrides.selection import OWN_LOWERING, Selector
-from . import foreign, interception, substitution
+from . import interception, substitution
 from .schedule import source_line
+from .values import graphs_in, library, tensors_in
 
 aten = torch.ops.aten
 Binding = dict[str, Any]
@@ -139,7 +140,7 @@ class _Terms(TorchDispatchMode):
             terms[1:] = [result.dtype, result.device]
         if op.overloadpacket.__name__ in _COMMUTATIVE and given.get("alpha", 1) == 1:
             terms[:2] = sorted(terms[:2], key=repr)
-        for index, each in enumerate(foreign.tensors_in(result)):
+        for index, each in enumerate(tensors_in(result)):
             self.tensors[id(each)] = each, self.numbers.setdefault((op, index, *terms), len(self.numbers))
         return result
 
@@ -176,7 +177,7 @@ def _confirm(pattern: Callable[..., Any], anchor: Node, binding: Binding) -> lis
     return None
 
 
-def _has_effects(node: Node) -> bool:
+def has_effects(node: Node) -> bool:
     """Whether a node may write a tensor, or change a mode such as autocast."""
     if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
         return False
@@ -200,7 +201,7 @@ def _has_effects(node: Node) -> bool:
 def undisturbed(first: Node, last: Node, harmless: Sequence[Node] = ()) -> bool:
     """Whether what `first` read would still be the same at `last`."""
     node = first
-    while node is not last and (node is first or node in harmless or not _has_effects(node)):
+    while node is not last and (node is first or node in harmless or not has_effects(node)):
         node = node.next
     return node is last
 
@@ -220,14 +221,13 @@ def rewrite(module: GraphModule, selector: Selector) -> None:
     by_name: dict[str, list[tuple[int, Any]]] = {}
     for index, pattern in enumerate(selector.targets(lambda entry: is_pattern(entry.op))):
         by_name.setdefault(name_of(_uncast(_output_of(pattern))[-1]), []).append((index, pattern))
-    for each in module.modules() if by_name else ():
-        if isinstance(each, GraphModule):
-            covered: set[Node] = set()
-            for node in list(reversed(each.graph.nodes)):  # from the end, so that the largest match comes first
-                for index, pattern in by_name.get(name_of(_uncast(node)[-1]), ()) if _is_tensor(node) else ():
-                    if node not in covered and (match := _matches(pattern, node)):
-                        covered.update(match[1] if _replace(node, index, pattern, *match, selector) else ())
-            each.recompile()
+    for each in graphs_in(module) if by_name else ():
+        covered: set[Node] = set()
+        for node in list(reversed(each.graph.nodes)):  # from the end, so that the largest match comes first
+            for index, pattern in by_name.get(name_of(_uncast(node)[-1]), ()) if _is_tensor(node) else ():
+                if node not in covered and (match := _matches(pattern, node)):
+                    covered.update(match[1] if _replace(node, index, pattern, *match, selector) else ())
+        each.recompile()
 
 
 def _replace(anchor: Node, index: int, pattern: Any, args: list[Any], members: list[Node], selector: Selector) -> bool:
@@ -272,5 +272,5 @@ def _trace(index: int, name: str, constants: str, tensors: list[torch.Tensor], n
     )
 
 
-foreign.library.define("pattern(int index, str name, str constants, Tensor[] tensors, Scalar[] numbers) -> Tensor")
-foreign.library.impl("pattern", _trace, "CompositeImplicitAutograd")
+library.define("pattern(int index, str name, str constants, Tensor[] tensors, Scalar[] numbers) -> Tensor")
+library.impl("pattern", _trace, "CompositeImplicitAutograd")

@@ -26,6 +26,7 @@ class MixOrderFinish:
 class Schedule:
     def __init__(self, graph: Any, outer: "Schedule | None") -> None:
         self.graph = graph
+        self.blocks: dict[str, Schedule] = {}  # the repeated blocks that the graph calls
         self.lines: list[tuple[Any, Any]] = []
         # Shared with subgraphs. A kernel that cannot be used is the error to raise if it is called.
         self.kernels: dict[str, Any] = outer.kernels if outer else {}

@@ -13,21 +13,7 @@ from ..codegen import program as p
 from ..codegen.dtypes import DTYPES
 from ..errors import FallbackError, FallbackReason
 from . import sizes
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPES:
-        raise FallbackError(FallbackReason.VALUE, f"a tensor has the type {dtype}")
-    return name
-
-
-def device_code(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.current_device() if device.index is None else device.index
-    if device.type not in ("cpu", "meta"):
-        raise FallbackError(FallbackReason.DEVICE, f"a tensor is on the device {device}")
-    return p.CPU if device.type == "cpu" else p.META
+from .values import device_code, dtype_name
 
 
 def unbox(node: Any) -> Any:
@@ -44,7 +30,10 @@ class Builder:
         self.kernels: dict[str, p.Kernel] = {}
         self.steps: list[p.Step] = []
         self.hints: dict[sympy.Symbol, int | float] = {}
-        self.constants: dict[str, p.View] = {}
+        self.constants: dict[torch.Tensor, p.View] = {}
+        self.unaligned: set[str] = set()  # inputs and results that no step aligns
+        self.reused: set[str] = set()  # storages whose memory a later buffer takes over
+        self.trials: dict[Any, Any] = {}  # the kernels that await timing, each with a launch for each configuration
 
     def storage(self, name: str, origin: p.Origin, device: int = p.CPU, nbytes: Any = 0, stable: bool = False) -> str:
         """Returns the name given, made unique."""
@@ -126,15 +115,14 @@ class Scope:
     def named(self, name: str) -> p.View:
         if name in self.views:
             return self.views[name]
-        constants = self.builder.constants
-        if name not in constants:
-            if name not in self.graph.constants:
-                raise FallbackError(FallbackReason.VALUE, f"{name} is not a tensor that the graph takes or makes")
-            tensor = self.graph.constants[name]
+        if name not in self.graph.constants:
+            raise FallbackError(FallbackReason.VALUE, f"{name} is not a tensor that the graph takes or makes")
+        constants, tensor = self.builder.constants, self.graph.constants[name]
+        if tensor not in constants:
             storage = self.builder.storage(name, p.Origin.INPUT, device_code(tensor.device), stable=True)
             strides = (0,) * tensor.dim() if tensor.is_mkldnn else tensor.stride()
-            constants[name] = p.View(storage, dtype_name(tensor.dtype), tuple(tensor.shape), strides, whole=True)
-        return constants[name]
+            constants[tensor] = p.View(storage, dtype_name(tensor.dtype), tuple(tensor.shape), strides, whole=True)
+        return constants[tensor]
 
     def view(self, node: Any) -> p.View:
         node = unbox(node)

@@ -21,7 +21,7 @@ from ..overrides import languages
 from ..overrides.registry import Override, is_pattern, op_name
 from ..overrides.selection import Selector, call_with
 from . import foreign
-from .foreign import tensors_in
+from .values import tensors_in
 
 Function = Callable[..., Any]
 

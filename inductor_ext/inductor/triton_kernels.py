@@ -3,12 +3,11 @@
 import concurrent.futures
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
-import triton
 from torch._inductor.runtime import compile_tasks
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import GridExpr
@@ -22,7 +21,7 @@ from ..codegen.regions import COPY_BLOCK
 from ..errors import FallbackError, FallbackReason
 from ..kernels.copy import copy_bytes
 from ..wrappers.cache import digest
-from . import sizes, tuning, workers
+from . import binaries, keys, sizes, tuning, workers
 from .builtin import templates
 from .scope import Builder
 
@@ -39,14 +38,14 @@ def _target(properties: Any) -> Any:
     return GPUTarget(properties.type, properties.cc, properties.warp_size)
 
 
-def _record(name: str, device: int, compiled: Any, params: list[p.Param], dependent: bool) -> p.GpuKernel:
+def _record(name: str, device: int, compiled: binaries.Binary, params: list[p.Param], dependent: bool) -> p.GpuKernel:
     metadata = compiled.metadata
     return p.GpuKernel(
         name,
         (*params, *(p.Param(each, "ptr") for each in _SCRATCH)),
         device,
         entry=metadata.name,
-        binary=compiled.kernel,
+        binary=compiled.image,
         threads=metadata.num_warps * metadata.target.warp_size,
         shared_bytes=metadata.shared,
         cluster=metadata.num_ctas,
@@ -60,7 +59,7 @@ def start_copy_kernel(device: int) -> Callable[[], p.GpuKernel]:
     signature = {"target": "*u8", "source": "*u8", "count": "i64", "BLOCK": "constexpr", "HOPPER": "constexpr"}
     source = ASTSource(copy_bytes, signature, {"BLOCK": COPY_BLOCK, "HOPPER": hopper})
     target = _target(DeviceProperties.create(torch.device("cuda", device)))
-    compiling = workers.pool().submit(triton.compile, source, target=target, options={"num_warps": 8})
+    compiling = workers.pool().submit(binaries.build, workers.cache(), "copy_bytes", source, target, {"num_warps": 8})
     params = [p.Param("target", "ptr"), p.Param("source", "ptr"), p.Param("count", "i64")]
     return lambda: _record(f"copy_bytes_{device}", device, compiling.result(), params, hopper)
 
@@ -80,7 +79,7 @@ def _with_wait(source: str, function_name: str) -> str | None:
 
 
 class TritonKernel:
-    """Starts compiling when it is defined, and settles on one configuration at its first launch."""
+    """Starts compiling when it is defined, and settles on one configuration by rule or by timing."""
 
     def __init__(self, name: str, function_name: str, source: str, dependent_launch: bool) -> None:
         self.name = name
@@ -89,21 +88,32 @@ class TritonKernel:
         is_hopper = templates.machine(V.graph.get_current_device_or_throw()).hopper
         waiting = _with_wait(source, function_name) if dependent_launch and is_hopper else None
         self.dependent, source = waiting is not None, waiting or source
-        key = digest(source)
-        path = workers.cache().text(f"kernel_{key}.py", source)
-        self.tuner = getattr(compile_tasks._reload_python_module(key, str(path), set_sys_modules=False), function_name)
-        self.device = self.tuner.device_props.index
-        self.timed = tuning.worth_timing(self.tuner)
-        self.configs = list(self.tuner.configs)
-        self.candidates = [(config, self._compile(config)) for config in self.configs[: None if self.timed else 1]]
-        self.config: Any = None
-        self.compiled: Any = None
+        self.key = digest(source)
+        path = workers.cache().text(f"kernel_{self.key}.py", source)
+        module = compile_tasks._reload_python_module(self.key, str(path), set_sys_modules=False)
+        self.tuner = tuner = getattr(module, function_name)
+        self.device = tuner.device_props.index
+        self.descends = (
+            tuning.can_time(tuner) and tuner.inductor_meta.get("coordinate_descent_tuning") and tuner.size_hints
+        )
+        contenders = tuning.contenders(tuner) if tuning.can_time(tuner) and not self.descends else ()
+        self.configs = list(contenders if len(contenders) > 1 else tuner.configs)
+        self.choice = f"choice-{digest(self.key, keys.machine({'cuda'}))}" if len(contenders) > 1 else None
+        self.compiling: dict[int, concurrent.futures.Future[binaries.Binary]] = {}
+        self.chosen: int | None = None
+        if self.choice and (known := workers.cache().read(self.choice)):
+            self.chosen = int(known)
+        for index in range(len(self.configs)) if self.choice and self.chosen is None else [self.chosen or 0]:
+            self._start(index)
 
-    def _compile(self, config: Any) -> concurrent.futures.Future[Any]:
-        meta = self.tuner._create_compile_meta(config)
-        source = ASTSource(self.tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
-        options = self.tuner._create_compile_options(config, meta)
-        return workers.pool().submit(triton.compile, source, target=_target(self.tuner.device_props), options=options)
+    def _start(self, index: int) -> concurrent.futures.Future[binaries.Binary]:
+        if index not in self.compiling:
+            meta = self.tuner._create_compile_meta(self.configs[index])
+            source = ASTSource(self.tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
+            options = self.tuner._create_compile_options(self.configs[index], meta)
+            given = workers.cache(), self.key, source, _target(self.tuner.device_props), options
+            self.compiling[index] = workers.pool().submit(binaries.build, *given)
+        return self.compiling[index]
 
     @functools.cached_property
     def argument_names(self) -> list[str]:
@@ -111,26 +121,17 @@ class TritonKernel:
         names = [param.name for param in self.tuner.fn.params if not param.is_constexpr]
         return names + list(self.tuner.inductor_meta.get("extra_launcher_args", ()))
 
-    def _settle(self, args: Mapping[str, Any], storages: Mapping[str, p.Storage], hints: expr.Values) -> None:
-        concurrent.futures.wait([future for _, future in self.candidates])
-        if self.timed:
-            self.config = tuning.fastest(self.tuner, [args[name] for name in self.argument_names], storages, hints)
-        if self.config is not None:
-            known = (future for config, future in self.candidates if config == self.config)
-            self.compiled = (next(known, None) or self._compile(self.config)).result()
-            return
-        properties = torch.cuda.get_device_properties(self.device)
-        limit = getattr(properties, "shared_memory_per_block_optin", math.inf)
-        for index, config in enumerate(self.configs):
-            compiled = (self.candidates[index][1] if index < len(self.candidates) else self._compile(config)).result()
-            if compiled.metadata.shared <= limit:
-                self.config, self.compiled = config, compiled
-                return
-        raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs more shared memory than the device has")
+    def _usable(self) -> Iterator[int]:
+        limit = getattr(torch.cuda.get_device_properties(self.device), "shared_memory_per_block_optin", math.inf)
+        return (index for index in range(len(self.configs)) if self._start(index).result().metadata.shared <= limit)
 
-    def _grid(self, args: Mapping[str, Any]) -> tuple[expr.Expr, ...]:
+    def choose(self, index: int) -> None:
+        self.chosen = index
+        workers.cache().write(str(self.choice), str(index).encode())
+
+    def _grid(self, config: Any, args: Mapping[str, Any]) -> tuple[expr.Expr, ...]:
         """Inductor states a grid as arithmetic on the arguments' names, which is run here on symbols."""
-        grid = GridExpr.from_meta(self.tuner.inductor_meta, self.config)
+        grid = GridExpr.from_meta(self.tuner.inductor_meta, config)
         names: dict[str, Any] = {"max": sympy.Max, "min": sympy.Min}
         for name, value in args.items():
             if sizes.is_number(value):
@@ -145,14 +146,13 @@ class TritonKernel:
             raise FallbackError(FallbackReason.KERNEL, f"the grid of {self.name} is not plain arithmetic") from error
         return tuple(sizes.convert(axis, lambda symbol: args[symbol.name]) for axis in axes)
 
-    def _parameters(self, args: Mapping[str, Any]) -> list[tuple[p.Param, Any]]:
+    def _parameters(self, compiled: binaries.Binary, args: Mapping[str, Any]) -> list[tuple[p.Param, Any]]:
         """What the binary takes: constants are gone, and a tensor descriptor has become several parameters."""
-        meta = self.tuner._create_compile_meta(self.config)
-        descriptors = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
+        descriptors = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
         pairs: list[tuple[p.Param, Any]] = []
-        for name in self.tuner.fn.arg_names:
-            kind = meta["signature"].get(name, "constexpr")
-            if kind == "constexpr" or name in meta["constants"]:
+        for position, name in enumerate(self.tuner.fn.arg_names):
+            kind = compiled.source.signature.get(name, "constexpr")
+            if kind == "constexpr" or (position,) in compiled.source.constants:
                 continue
             value = args[name]
             if kind.startswith("*"):
@@ -174,22 +174,37 @@ class TritonKernel:
                 raise FallbackError(FallbackReason.KERNEL, f"{self.name} takes an argument of type {kind}")
         return pairs
 
-    def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Launch:
-        if self.compiled is None:
-            self._settle(args, builder.storages, builder.hints)
-        if torch.version.hip and self.compiled.metadata.launch_cooperative_grid:
+    def _launch(self, index: int, name: str, args: Mapping[str, Any], builder: Builder) -> tuple[p.GpuKernel, p.Launch]:
+        compiled = self._start(index).result()
+        if torch.version.hip and compiled.metadata.launch_cooperative_grid:
             raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs a cooperative launch")
-        pairs, grid = self._parameters(args), self._grid(args)
-        if self.name not in builder.kernels:
-            builder.kernels[self.name] = _record(
-                self.name, self.device, self.compiled, [param for param, _ in pairs], self.dependent
-            )
+        pairs, grid = self._parameters(compiled, args), self._grid(self.configs[index], args)
+        kernel = builder.kernels.get(name) or _record(
+            name, self.device, compiled, [param for param, _ in pairs], self.dependent
+        )
         scratch: list[p.View | None] = []
         for kind in _SCRATCH:
-            nbytes = getattr(self.compiled.metadata, f"{kind}_size", 0) * self.compiled.metadata.num_ctas
+            nbytes = getattr(compiled.metadata, f"{kind}_size", 0) * compiled.metadata.num_ctas
             if nbytes:
                 nbytes = expr.simplest(nbytes * math.prod(grid))
-                name = builder.storage(kind, p.Origin.BUFFER, self.device, nbytes)
-                builder.steps.append(p.Declare(name))
-            scratch.append(p.View(name, "uint8", (nbytes,), (1,)) if nbytes else None)
-        return p.Launch(self.name, (*(value for _, value in pairs), *scratch), grid)
+                storage = builder.storage(kind, p.Origin.BUFFER, self.device, nbytes)
+                builder.steps.append(p.Declare(storage))
+            scratch.append(p.View(storage, "uint8", (nbytes,), (1,)) if nbytes else None)
+        assert isinstance(kernel, p.GpuKernel)
+        return kernel, p.Launch(name, (*(value for _, value in pairs), *scratch), grid)
+
+    def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Launch:
+        """While the kernel awaits timing, this is only one of its possible launches."""
+        if self.descends and self.chosen is None:
+            if found := tuning.descend(self.tuner, [args[name] for name in self.argument_names], builder):
+                self.chosen = len(self.configs)
+                self.configs.append(found)
+        index = next(self._usable(), None) if self.chosen is None else self.chosen
+        if index is None:
+            raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs more shared memory than the device has")
+        if self.choice is None:
+            self.chosen = index
+        elif self.chosen is None and self not in builder.trials:
+            builder.trials[self] = {n: self._launch(n, f"{self.name}_{n}", args, builder) for n in self._usable()}
+        builder.kernels[self.name], launch = self._launch(index, self.name, args, builder)
+        return launch

@@ -18,29 +18,36 @@ from .. import switches
 from ..overrides import torch_native
 from ..overrides.selection import State, convolution_precision
 from . import calling
+from .values import graphs_in
 
 Function = Callable[..., Any]
 Build = Callable[[GraphModule, Sequence[Any], Sequence[Any], State], Function]  # graph, examples, real inputs, state
 _MAX_VARIANTS = 64
 
 
-def copy_graph(module: GraphModule, *, values: bool = True) -> GraphModule:
-    """Compiling edits a graph in place. Without `values` the copy keeps no fake tensor alive."""
+def copy_graph(module: GraphModule) -> GraphModule:
+    """Compiling edits a graph in place."""
     graph = copy.deepcopy(module.graph)
     for old, new in zip(module.graph.nodes, graph.nodes, strict=True):
         if hasattr(old, "_dynamo_source"):
             new._dynamo_source = old._dynamo_source
-        for key in () if values else ("example_value", "val", "grapharg", "unbacked_bindings"):
-            new.meta.pop(key, None)
     copied = _LazyGraphModule(module, graph)
     for name, child in list(copied.named_children()):
         if isinstance(child, GraphModule):
-            setattr(copied, name, copy_graph(child, values=values))
+            setattr(copied, name, copy_graph(child))
     copied.meta.update(module.meta)
     for name in ("_param_name_to_source", "_source_to_user_stacks"):
         if hasattr(module, name):
             setattr(copied, name, getattr(module, name))
     return copied
+
+
+def _forget_values(graph: GraphModule) -> None:
+    """Fake tensors keep a whole compile's state alive."""
+    for module in graphs_in(graph):
+        for node in module.graph.nodes:
+            for key in ("example_value", "val", "grapharg", "unbacked_bindings"):
+                node.meta.pop(key, None)
 
 
 class _Annotate(torch.fx.Interpreter):
@@ -102,21 +109,21 @@ class Variants:
     def __init__(
         self, graph: GraphModule, examples: Sequence[Any], state_now: Callable[[], State], build: Build
     ) -> None:
-        self.graph = copy_graph(graph, values=False)
+        self.graph = graph  # which `build` must not edit
         self.symbolic = [_symbolic(node.meta.get("example_value")) for node in graph.graph.find_nodes(op="placeholder")]
         self.is_dynamic = any(torch.utils._pytree.tree_leaves(self.symbolic))
         self.state_now, self.build = state_now, build
         self.known: collections.OrderedDict[State, list[_Variant]] = collections.OrderedDict()
         self.mutated = calling.mutated_inputs(graph)
         self.overlaps = calling.aliasing_check(self.mutated, examples)
-        stamp, state = self._stamp(), state_now()
+        state = state_now()
         real = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
-        self.first = build(graph, examples, real, state)
-        self._remember(state, _Variant(self.first))
-        self.current = (*stamp, self.first)
+        self._remember(state, _Variant(first := build(graph, examples, real, state)))
+        self.first: tuple[State, Function] | None = state, first
+        self.current: tuple[Any, ...] = (None,) * 4
 
     @staticmethod
-    def _stamp() -> tuple[int, switches.Scope, Any]:
+    def stamp() -> tuple[int, switches.Scope, Any]:
         return switches.epoch, switches.scope.get(), _torchs_switches()
 
     def _remember(self, state: State, variant: _Variant) -> None:
@@ -137,16 +144,18 @@ class Variants:
                 return calling.run_eagerly(self.graph, args, self.state_now())
             return function(*args)
 
-        if hasattr(self.first, "serialize"):  # torch's precompile looks for it
-            call.serialize = self.first.serialize  # type: ignore[attr-defined]
         return call
 
     def _refresh(self) -> Function:
-        stamp, state = self._stamp(), self.state_now()
+        stamp, state = self.stamp(), self.state_now()
         key = _key(state)
         if key in self.known:
             self.known.move_to_end(key)
         variants = list(self.known.get(key, ()))
+        if first := self.first:  # by now Dynamo has done with the graph
+            self.first = None
+            _forget_values(self.graph)
+            variants = [_Variant(first[1])] if first[0] == state else variants
 
         def dispatch(*args: Any) -> Any:
             variant = next((each for each in variants if each.accepts(args)), None)

@@ -7,10 +7,11 @@ import inspect
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from ..wrappers.cache import Cache
 
@@ -38,5 +39,19 @@ def pool() -> concurrent.futures.ThreadPoolExecutor:
 os.register_at_fork(after_in_child=pool.cache_clear)
 
 
+def once(
+    started: dict[Any, concurrent.futures.Future[Path]], key: Any, make: Callable[..., Path], *args: Any
+) -> concurrent.futures.Future[Path]:
+    """Starts a build, unless it is under way or its file is still there."""
+    known = started.get(key)
+    if known is None or (known.done() and (known.exception() or not known.result().exists())):
+        started[key] = pool().submit(make, *args)
+    return started[key]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir(), "inductor_ext").absolute()
+
+
 def cache() -> Cache:
-    return Cache(Path(cache_dir(), "inductor_ext"))
+    return Cache(cache_folder())

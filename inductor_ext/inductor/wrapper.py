@@ -14,7 +14,6 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._inductor.codegen import common
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
-from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from ..errors import FallbackError, FallbackReason
@@ -24,9 +23,14 @@ from .schedule import MixOrderFinish, Schedule, ZeroFill
 
 @dataclasses.dataclass(frozen=True)
 class Handling:
-    finish: Callable[[Schedule], str]  # returns the module's text, or raises FallbackError
+    finish: Callable[[Schedule], Any]  # returns what the graph is compiled to, or raises FallbackError
     strict: bool
     dependent_launch: bool
+    prefix: str = ""  # of the kernels' names
+
+
+class Finished(BaseException):
+    """Carries the result past the rest of Inductor, which would write it to a file and import that."""
 
 
 _handling: contextvars.ContextVar[Handling] = contextvars.ContextVar("handling")
@@ -73,16 +77,17 @@ class _Recorder(PythonWrapperCodegen):
     def define_kernel(self, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
         """A definition is a call to `async_compile`, which is made here to our own compilers."""
         super().define_kernel(kernel_name, kernel_body, *args, **kwargs)
+        handling = _handling.get()
 
         def triton(function_name: str, source: str, device_str: str = "cuda") -> Any:
             if device_str != "cuda":
                 raise FallbackError(FallbackReason.KERNEL, f"{kernel_name} is a Triton kernel for {device_str}")
             from .triton_kernels import TritonKernel
 
-            return TritonKernel(kernel_name, function_name, source, _handling.get().dependent_launch)
+            return TritonKernel(handling.prefix + kernel_name, function_name, source, handling.dependent_launch)
 
         def cpp_pybinding(argument_types: list[str], source: str) -> Any:
-            return cpu_kernels.describe(kernel_name, argument_types, source)
+            return cpu_kernels.describe(handling.prefix + kernel_name, argument_types, source)
 
         compilers = types.SimpleNamespace(triton=triton, cpp_pybinding=cpp_pybinding)
         kernels = self.schedule.kernels
@@ -102,9 +107,8 @@ class _SubgraphWrapper(_Recorder, SubgraphPythonWrapperCodegen):
 class Wrapper(_Recorder):
     def generate(self, is_inference: bool) -> Any:
         handling = _handling.get()
-        text = IndentedBuffer()
         try:
-            text.writeline(handling.finish(self.schedule))
+            raise Finished(handling.finish(self.schedule))
         except FallbackError as error:
             if handling.strict:
                 raise
@@ -112,7 +116,6 @@ class Wrapper(_Recorder):
             self.header.writeline("from inductor_ext.status import note_fallback")
             self.header.writeline(f"note_fallback{(reason.value, detail, source)!r}")
             return super().generate(is_inference)
-        return text.getvaluewithlinemap(), IndentedBuffer().getvaluewithlinemap()
 
 
 class _MixOrderScheduling(TritonScheduling):

@@ -1,5 +1,6 @@
 """Chooses a kernel's tile by a cost rule, so that nothing needs timing. Times are microseconds on an H100."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ def vector_tile(n: int, k: int, weights: int, itemsize: int, machine: Machine) -
     return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 8192)))
 
 
+@functools.lru_cache(maxsize=1024)
 def matrix_tile(
     m: int, n: int, k: int, weights: int, itemsize: int, machine: Machine, *, joining: float | None, run: int = 0
 ) -> Tile:
@@ -47,6 +49,9 @@ def matrix_tile(
 
     def count(tile: Tile) -> int:
         return ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * tile.splits
+
+    def stage_bytes(rows: int, columns: int, depth: int) -> int:
+        return (rows + weights * columns) * depth * itemsize
 
     def cost(tile: Tile) -> float:
         programs = count(tile)
@@ -66,7 +71,7 @@ def matrix_tile(
     for rows, columns, depth, splits in itertools.product(
         (16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8)
     ):
-        stage = (rows + weights * columns) * depth * itemsize
+        stage = stage_bytes(rows, columns, depth)
         stages = min(6, min(machine.shared_bytes, 100 << 10) // stage, ceil_div(k, depth * splits) + 1)
         fits = (
             rows <= max(16, power_of_two(m))
@@ -77,8 +82,7 @@ def matrix_tile(
         if fits and whole and (run % 32 or run % depth == 0):
             tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))
     best = min(tiles, key=cost)
-    stage = (best.rows + weights * best.columns) * best.depth * itemsize
-    alone = machine.shared_bytes // 2 // stage + 1
+    alone = machine.shared_bytes // 2 // stage_bytes(*best[:3]) + 1
     is_long = cost(best) > _LONG and ceil_div(k, best.depth * best.splits) >= alone
     if machine.hopper and is_long and count(best) <= machine.processors:
         # Programs that start early go wherever there is room, two to a processor unless shared memory forbids it.

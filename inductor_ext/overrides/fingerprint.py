@@ -16,7 +16,7 @@ import torch
 # Their versions are in every cache key already.
 _TRUSTED = {"torch", "triton", "inductor_ext", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__"}
 _LANGUAGE_OF = {"triton": "triton", "helion": "helion", "cutlass": "cutedsl", "flydsl": "flydsl"}
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, type(...))
+PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, type(...))
 _OBJECT_DEPTH = 4  # an arbitrary object can lead to the whole heap
 
 
@@ -51,7 +51,7 @@ class Fingerprint:
         self._seen.clear()
 
     def _add(self, value: Any, depth: int) -> None:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, PLAIN):
             self._parts.append(repr(value))
         elif id(value) in self._seen:
             self._parts.append(f"#{self._seen[id(value)][0]}")

@@ -148,8 +148,7 @@ class Driver:
 
     @staticmethod
     def count_parameters(compiled):
-        entry = compiled.asm["ptx"].split(".entry")[1].split(")")[0]
-        return len(re.findall(r"^\s*\.param .*_param_\d+", entry, re.M))
+        return compiled.image.count(b"\x04\x17\x0c\x00")  # the attribute EIATTR_KPARAM_INFO
 
     def _launch(self, handle, size, arguments):
         function = self.objects[handle]
@@ -161,7 +160,7 @@ class Driver:
         count = self.count_parameters(function.compiled)
         assert count == len(function.params) + 2
         raw = [ctypes.string_at(pointer, 8) for pointer in (ctypes.c_size_t * count).from_address(arguments)]
-        source = function.compiled.src
+        source = function.compiled.source
         for param, value in zip(function.params, raw, strict=False):
             promised = source.attrs.get((source.fn.arg_names.index(param.name),), [])
             assert ["tt.divisibility", 16] not in promised or value[0] % 16 == 0, f"{param.name} is not aligned"

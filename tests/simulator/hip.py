@@ -40,12 +40,12 @@ class Driver(driver.Driver):
 
     @staticmethod
     def count_parameters(compiled):
-        return len(re.findall(r"\.value_kind:\s+(?:global_buffer|by_value)", compiled.asm["amdgcn"]))
+        return len(re.findall(rb"\.value_kind.(?:global_buffer|by_value)", compiled.image))
 
     def cuModuleGetFunction(self, result, module, name):
         super().cuModuleGetFunction(result, module, name)
         function = self.objects[ctypes.c_size_t.from_address(result).value]
-        assert function.compiled.kernel == function.compiled.asm["hsaco"]
+        assert b"amdhsa.kernels" in function.compiled.image
         function.shared_limit = 64 << 10  # with no opting in
 
     def hipModuleLaunchKernel(self, function, x, y, z, threads, one, other, shared, stream, arguments, extra):

@@ -107,7 +107,7 @@ def _argument(kind, raw):
 
 
 def run(compiled, params, raw_arguments, grid):
-    source = compiled.src
+    source = compiled.source
     function, names = source.fn.fn, source.fn.arg_names
     arguments = {names[path[0]]: value for path, value in source.constants.items()}
     arguments.update(

@@ -13,8 +13,7 @@ from torch._inductor import compile_fx
 from torch._inductor.runtime import triton_helpers
 from triton.backends.compiler import GPUTarget
 
-from inductor_ext.inductor import compile as compiler
-from inductor_ext.inductor import triton_kernels
+from inductor_ext.inductor import blocks, entry, triton_kernels
 from inductor_ext.inductor.builtin import masks, templates
 from inductor_ext.overrides import selection
 
@@ -88,6 +87,7 @@ def _retarget(graph):
 @contextlib.contextmanager
 def for_fake_gpu(kernels):
     """Files each kernel that is compiled in `kernels`, under its binary."""
+    to_lower = blocks.Piece.to_lower
     compile_inner, record = compile_fx.compile_fx_inner, triton_kernels._record
 
     def compile_for_gpu(graph, inputs, **kwargs):
@@ -95,8 +95,12 @@ def for_fake_gpu(kernels):
         with _fake_device():
             return compile_inner(graph, [_moved(each) for each in inputs], **kwargs)
 
+    def lower_piece(piece):
+        _retarget(piece.graph)  # so that the op's results are on the GPU too
+        return to_lower(piece)
+
     def note(name, device, compiled, params, *more):
-        kernels[compiled.kernel] = compiled, params
+        kernels[compiled.image] = compiled, params
         return record(name, device, compiled, params, *more)
 
     with (
@@ -106,7 +110,8 @@ def for_fake_gpu(kernels):
         mock.patch.object(selection, "device_of", lambda *_: GPU),
         mock.patch.object(masks, "device_of", lambda *_: GPU),
         mock.patch.object(templates, "has_matrix_units", lambda _: True),
-        mock.patch.object(compiler, "_devices", lambda graph: {"cuda"}),
+        mock.patch.object(entry, "_devices", lambda graph: frozenset({"cuda"})),
+        mock.patch.object(blocks.Piece, "to_lower", lower_piece),
         torch._inductor.config.patch(fx_graph_cache=False, shape_padding=False, joint_graph_constant_folding=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

@@ -22,10 +22,10 @@ struct Kernel {
 // Modules stay loaded, since a graph that the user captured may outlive the program. Each image is loaded once.
 class Modules {
  public:
-  Kernel load(Driver& driver, const KernelInfo& info, const Image& image) {
+  Kernel load(Driver& driver, const KernelInfo& info) {
     CUcontext context = driver.primary_context(info.device);
     std::lock_guard lock(mutex_);
-    auto& [key, function] = *functions_.try_emplace({info.device, std::string(image.data, image.size)}).first;
+    auto& [key, function] = *functions_.try_emplace({info.device, std::string(info.image, info.image_size)}).first;
     if (!function) {
       DeviceScope scope(driver, context);
       CUmodule module;

@@ -25,13 +25,13 @@ struct Runtime {
 
 class LoadedProgram final : public GpuProgram {
  public:
-  LoadedProgram(Runtime& runtime, const Program& program, const Image* images)
+  LoadedProgram(Runtime& runtime, const Program& program)
       : driver(runtime.driver),
         program(program),
         id(++runtime.programs),
         context(driver.primary_context(program.device)),
         runtime_(runtime) {
-    for (const KernelInfo& info : program.kernels) kernels.push_back(runtime.modules.load(driver, info, *images++));
+    for (const KernelInfo& info : program.kernels) kernels.push_back(runtime.modules.load(driver, info));
   }
 
   // A busy lane keeps the recordings until it evicts them. They are never found again, as no id is reused.
@@ -175,14 +175,14 @@ void LoadedProgram::run(Call call) {
 
 }  // namespace
 
-IX_EXPORT GpuProgram* ix_load(Platform& platform, const Program& program, const Image* images) {
+IX_EXPORT GpuProgram* ix_load(Platform& platform, const Program& program) {
   // Looking up the driver may wait for the host's own lock, so it is done before any lock of ours is taken.
   static std::atomic<Runtime*> shared{nullptr};
   if (!shared) {
     auto fresh = std::make_unique<Runtime>(platform);
     if (Runtime* none = nullptr; shared.compare_exchange_strong(none, fresh.get())) fresh.release();
   }
-  return new LoadedProgram(*shared, program, images);
+  return new LoadedProgram(*shared, program);
 }
 
 }  // namespace ix

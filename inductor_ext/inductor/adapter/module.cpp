@@ -46,7 +46,7 @@ Owned to_python(const c10::IValue& value) {
 
 class Runner {
  public:
-  Runner(const char* path, PyObject* constants, PyObject* cpu_kernels, PyObject* images, LoadGpuProgram load)
+  Runner(const char* path, PyObject* constants, LoadGpuProgram load)
       : library_(dlopen(path, RTLD_NOW | RTLD_LOCAL), dlclose), constants_(retain(constants)) {
     TORCH_CHECK(library_, dlerror());
     program_ = static_cast<const Program*>(dlsym(library_.get(), "ix_program"));
@@ -57,12 +57,7 @@ class Runner {
       ops_.push_back(std::string_view(op.name).starts_with("aten::") ? std::optional(TorchHost::find(op))
                                                                      : std::nullopt);
     }
-    for (PyObject* address : items(cpu_kernels)) cpu_kernels_.push_back(PyLong_AsVoidPtr(address));
-    std::vector<Image> binaries;
-    for (PyObject* image : items(images)) {
-      binaries.push_back({PyBytes_AS_STRING(image), static_cast<size_t>(PyBytes_GET_SIZE(image))});
-    }
-    if (load) gpu_.reset(load(platform, *program_, binaries.data()));
+    if (load) gpu_.reset(load(platform, *program_));
   }
 
   // A boxed call empties its list, so that an input whose last holder it was is freed at its last use.
@@ -94,7 +89,7 @@ class Runner {
       if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
         range.emplace(std::move(*callbacks)).before(label_.c_str());
       }
-      Call call{&host, nullptr, host.data.data(), cpu_kernels_.data()};
+      Call call{&host, nullptr, host.data.data()};
       gpu_ ? gpu_->run(call) : program_->run(call);
     }
 
@@ -130,7 +125,6 @@ class Runner {
   std::string label_;
   const Program* program_ = nullptr;
   OpHandles ops_;
-  std::vector<void*> cpu_kernels_;
   std::unique_ptr<GpuProgram> gpu_;
 };
 
@@ -155,18 +149,16 @@ PyCFunction method(Function function) {
 PyMethodDef boxed_method{"call", call_boxed, METH_O, nullptr};
 PyMethodDef unwrapped_method{"call_unwrapped", method(call_unwrapped), METH_FASTCALL, nullptr};
 
-// load(path, constants, CPU kernels' addresses, GPU images, ix_load's address or 0, inputs whose version is bumped)
+// load(path, constants, ix_load's address or 0, inputs whose version is bumped)
 // returns the boxed and the unwrapped function.
 PyObject* load(PyObject*, PyObject* args) {
   return guarded([&] {
-    PyObject *path, *constants, *cpu_kernels, *images, *versioned;
+    PyObject *path, *constants, *versioned;
     unsigned long long loader;
-    if (!PyArg_ParseTuple(args, "SO!O!O!KO!", &path, &PyTuple_Type, &constants, &PyTuple_Type, &cpu_kernels,
-                          &PyTuple_Type, &images, &loader, &PyTuple_Type, &versioned)) {
+    if (!PyArg_ParseTuple(args, "SO!KO!", &path, &PyTuple_Type, &constants, &loader, &PyTuple_Type, &versioned)) {
       throw PythonError{};
     }
-    auto runner = std::make_unique<Runner>(PyBytes_AS_STRING(path), constants, cpu_kernels, images,
-                                           reinterpret_cast<LoadGpuProgram>(loader));
+    auto runner = std::make_unique<Runner>(PyBytes_AS_STRING(path), constants, reinterpret_cast<LoadGpuProgram>(loader));
     for (PyObject* index : items(versioned)) runner->versioned.push_back(PyLong_AsSize_t(index));
     Owned self = checked(PyCapsule_New(runner.release(), nullptr, [](PyObject* each) { delete &runner_of(each); }));
     return checked(Py_BuildValue("NN", PyCFunction_New(&boxed_method, self.get()),

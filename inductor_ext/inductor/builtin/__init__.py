@@ -1,81 +1,70 @@
-"""The overrides that ship with the package, and the graph rewrites that go with them."""
+"""The overrides that ship with the package. Their code loads Inductor's lowering, so it is imported at first use."""
 
-import contextlib
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from ...overrides.registry import BUILTIN, Override
-from ...overrides.selection import Selector
-from . import alignment, attention, convolution, fusion, masks, matmul, scheduling
+from ..values import library
 
 aten = torch.ops.aten
+
+# The weights are [K, N], and their products stand side by side. If `gate` is set, it is a Triton expression in two
+# products, `first` and `second`. `norm` is 1 for an RMS norm of x, and 2 for a layer norm. The weights `ahead`
+# are not operands: the kernel starts them on their way to the cache as it ends.
+library.define(
+    "matmul(Tensor x, Tensor[] weights, Tensor[] biases, bool tf32, str gate='', int norm=0, float epsilon=0.,"
+    " Tensor? gain=None, Tensor? shift=None, Tensor[]? ahead=None) -> Tensor",
+    tags=(torch.Tag.flexible_layout,),
+)
+MATMUL = torch.ops.inductor_ext.matmul.default
+SDPA = aten.scaled_dot_product_attention.default
 _MATMULS = (aten.mm.default, aten.addmm.default)
 _CONVOLUTION = (aten.convolution.default,)
 
 
-def _builtin(
-    name: str, targets: tuple[Any, ...], function: Any = None, cond: Callable[..., bool] | None = None, **more: Any
-) -> Override:
-    op = targets[0] if targets else None
-    fields = {"device": ("cuda",), "cond": cond, "group": BUILTIN, "targets": targets, **more}
-    return Override(f"{BUILTIN}_{name}", op, function, **fields)
+def _imported(path: str) -> Callable[..., Any]:
+    module, _, name = path.partition(".")
+    return lambda *args, **kwargs: getattr(importlib.import_module(f".{module}", __name__), name)(*args, **kwargs)
+
+
+def _kernel(name: str, targets: tuple[Any, ...], function: str, cond: str, **more: Any) -> Override:
+    fields = {"device": ("cuda",), "cond": _imported(cond), "group": BUILTIN, "targets": targets, "late": True, **more}
+    return Override(f"{BUILTIN}_{name}", targets[0], _imported(function), **fields)
 
 
 def _rewrite(name: str, op: Any) -> Override:
-    return _builtin(name, (op,), late=True, rewrite=True)
+    return Override(f"{BUILTIN}_{name}", op, device=("cuda",), group=BUILTIN, targets=(op,), late=True, rewrite=True)
 
 
-MASKS = _rewrite("attention_mask", attention.SDPA)
-ATTENTION = _builtin("attention", (attention.SDPA,), attention.compute, attention.applies, language="triton")
+def _switch(name: str) -> Override:
+    return Override(f"{BUILTIN}_{name}", group=BUILTIN)
+
+
+MASKS = _rewrite("attention_mask", SDPA)
+ATTENTION = _kernel("attention", (SDPA,), "attention.compute", "attention.applies", language="triton", late=False)
 FUSIONS = {
-    _rewrite("gated_matmul", matmul.OP): fusion.gates,
-    _rewrite("sibling_matmuls", matmul.OP): fusion.siblings,
-    _rewrite("norm_matvec", matmul.OP): fusion.norms,
-    _rewrite("weight_prefetch", matmul.OP): fusion.prefetches,
+    _rewrite("gated_matmul", MATMUL): _imported("fusion.gates"),
+    _rewrite("sibling_matmuls", MATMUL): _imported("fusion.siblings"),
+    _rewrite("norm_matvec", MATMUL): _imported("fusion.norms"),
+    _rewrite("weight_prefetch", MATMUL): _imported("fusion.prefetches"),
 }
-DEPENDENT_LAUNCH = _builtin("dependent_launch", ())
-COMBINED_LAUNCH = _builtin("combined_launch", ())
+DEPENDENT_LAUNCH = _switch("dependent_launch")
+COMBINED_LAUNCH = _switch("combined_launch")
+REPEATED_BLOCKS = _switch("repeated_blocks")
 OVERRIDES = (
-    _builtin("matmul", _MATMULS, matmul.compute, matmul.applies, language="triton", late=True),
-    _builtin("tiny_matmul", _MATMULS, matmul.compute_tiny, matmul.is_tiny, device=("cpu",), late=True),
-    _builtin("aligned_matmul", _MATMULS, alignment.compute, alignment.applies, late=True),
-    _builtin("outer_product", (aten.bmm.default,), lambda a, b: a * b, matmul.is_outer_product, late=True),
-    _builtin("convolution", _CONVOLUTION, convolution.compute, convolution.applies, language="triton", late=True),
-    _builtin("depthwise", _CONVOLUTION, convolution.compute_depthwise, convolution.is_small_depthwise, late=True),
+    _kernel("matmul", _MATMULS, "matmul.compute", "matmul.applies", language="triton"),
+    _kernel("tiny_matmul", _MATMULS, "matmul.compute_tiny", "matmul.is_tiny", device=("cpu",)),
+    _kernel("aligned_matmul", _MATMULS, "alignment.compute", "alignment.applies"),
+    _kernel("outer_product", (aten.bmm.default,), "matmul.compute_outer_product", "matmul.is_outer_product"),
+    _kernel("convolution", _CONVOLUTION, "convolution.compute", "convolution.applies", language="triton"),
+    _kernel("depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise"),
     MASKS,
     ATTENTION,
     *FUSIONS,
     DEPENDENT_LAUNCH,
     COMBINED_LAUNCH,
+    REPEATED_BLOCKS,
 )
-
-
-def simplify(graph: GraphModule, selector: Selector) -> None:
-    """On a Dynamo graph, before attention has chosen its kernel."""
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            masks.simplify(module, selector, MASKS, ATTENTION)
-
-
-def fuse(graph: GraphModule, selector: Selector) -> None:
-    """On a forward or backward graph, which is why it comes after the two are parted."""
-    for module in graph.modules():
-        if isinstance(module, GraphModule) and module.graph.find_nodes(op="call_function", target=matmul.OP):
-            for entry, rewrite in FUSIONS.items():
-                if selector.allows(entry, matmul.OP, torch.device("cuda")):
-                    for node in rewrite(module.graph):
-                        selector.note_rewrite(entry, matmul.OP, fusion.source_of(node))
-            module.graph.eliminate_dead_code()
-            module.recompile()
-
-
-def scheduled(graph: GraphModule, selector: Selector) -> contextlib.AbstractContextManager[None]:
-    """A graph that has our kernels is a small one."""
-    ours = (torch.ops.inductor_ext.convolution.default, attention.OP, matmul.OP)
-    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
-    if any(module.graph.find_nodes(op="call_function", target=op) for module in modules for op in ours):
-        return scheduling.for_few_launches(combine=selector.is_on(COMBINED_LAUNCH))
-    return contextlib.nullcontext()

@@ -11,13 +11,12 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from ...kernels import tiles
-from .. import foreign
+from ..values import library
 from . import templates
 
 aten = torch.ops.aten
-SDPA = aten.scaled_dot_product_attention.default
 
-foreign.library.define(
+library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor",
     tags=(torch.Tag.flexible_layout,),
 )
@@ -29,7 +28,7 @@ _FEW_ROWS = 16
 _SKIP_BYTES = 4 << 20  # with less to read, waiting for the mask costs more than the blocks that it saves
 
 
-@torch.library.register_fake("inductor_ext::attention", lib=foreign.library)
+@torch.library.register_fake("inductor_ext::attention", lib=library)
 def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 

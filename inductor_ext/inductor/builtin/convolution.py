@@ -12,15 +12,16 @@ from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import ops
 
 from ...kernels import tiles
-from .. import foreign
+from ..values import library
 from . import matmul, templates
 
 aten = torch.ops.aten
 Pair = Sequence[int]
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation"
-foreign.library.define(f"convolution({_ARGUMENTS}, bool tf32) -> Tensor", tags=(torch.Tag.flexible_layout,))
-foreign.library.define(f"depthwise({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
+library.define(f"convolution({_ARGUMENTS}, bool tf32) -> Tensor", tags=(torch.Tag.flexible_layout,))
+library.define(f"depthwise({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
+OP = torch.ops.inductor_ext.convolution.default
 
 _SMALL_FLOPS = 2e9
 _MOST_GROUPS = 256
@@ -43,7 +44,7 @@ def _fake(
 
 
 for _name in ("convolution", "depthwise"):
-    torch.library.register_fake(f"inductor_ext::{_name}", _fake, lib=foreign.library)
+    torch.library.register_fake(f"inductor_ext::{_name}", _fake, lib=library)
 
 
 class _Call(NamedTuple):
@@ -93,7 +94,7 @@ def applies(*args: Any) -> bool:
 
 def compute(*args: Any) -> torch.Tensor:
     call = _Call(*args)
-    return call.run(torch.ops.inductor_ext.convolution, templates.allows_tf32(call.x.dtype, "conv"))
+    return call.run(OP, templates.allows_tf32(call.x.dtype, "conv"))
 
 
 def is_small_depthwise(*args: Any) -> bool:
@@ -113,7 +114,7 @@ def _channels_last(node: Any) -> Any:
     )
 
 
-@register_lowering(torch.ops.inductor_ext.convolution.default, type_promotion_kind=None)
+@register_lowering(OP, type_promotion_kind=None)
 def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation: Pair, tf32: bool) -> Any:
     inputs = {"X": _channels_last(x), "W": _channels_last(weight)}
     if bias is not None:

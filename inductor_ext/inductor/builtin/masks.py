@@ -13,8 +13,7 @@ from ...overrides.selection import Selector, device_of
 from .. import patterns, substitution
 from ..patterns import name_of, value_of
 from ..schedule import source_line
-from . import templates
-from .attention import SDPA
+from . import SDPA, templates
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LARGEST_MASK = 1 << 27  # elements that are worth computing at compile time

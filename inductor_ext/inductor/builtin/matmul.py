@@ -9,20 +9,11 @@ from torch._inductor.lowering import lowerings, register_lowering, to_dtype
 from torch._inductor.virtualized import V
 
 from ...kernels import tiles
-from .. import foreign
+from ..values import library
+from . import MATMUL as OP
 from . import templates
 
 aten = torch.ops.aten
-
-# The weights are [K, N], and their products stand side by side. If `gate` is set, it is a Triton expression in two
-# products, `first` and `second`. `norm` is 1 for an RMS norm of x, and 2 for a layer norm. The weights `ahead`
-# are not operands: the kernel starts them on their way to the cache as it ends.
-foreign.library.define(
-    "matmul(Tensor x, Tensor[] weights, Tensor[] biases, bool tf32, str gate='', int norm=0, float epsilon=0.,"
-    " Tensor? gain=None, Tensor? shift=None, Tensor[]? ahead=None) -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
-)
-OP = torch.ops.inductor_ext.matmul.default
 
 LONGEST_ROW = 16384  # that the vector kernel holds in registers
 _SMALL_FLOPS = 1.7e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
@@ -35,7 +26,7 @@ _AHEAD_BYTES = 16 << 20
 _LAUNCH = 1.3  # microseconds
 
 
-@torch.library.register_fake(OP, lib=foreign.library)
+@torch.library.register_fake(OP, lib=library)
 def _fake(
     x: torch.Tensor, weights: list[torch.Tensor], biases: Any, tf32: bool, gate: str = "", *rest: Any, **more: Any
 ) -> torch.Tensor:
@@ -91,6 +82,10 @@ def compute_tiny(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torc
 def is_outer_product(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Such as rotary angles. As a multiplication it fuses with its neighbours."""
     return isinstance(a.shape[2], int) and a.shape[2] == 1
+
+
+def compute_outer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a * b
 
 
 def cost_of_joining() -> float:

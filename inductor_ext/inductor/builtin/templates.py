@@ -1,5 +1,6 @@
 """Launches a function of `inductor_ext.kernels` from an Inductor template, which fuses what follows into its store."""
 
+import contextvars
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +12,14 @@ from torch._inductor.virtualized import V
 
 from ...kernels.tiles import Machine, Tile
 from ...wrappers.cache import digest
+from .. import shortcuts
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
 INDEX_LIMIT = 2**31 - 2**24  # the kernels index in 32 bits, and a tile may reach past a tensor's end
+
+# In a repeated block: the inputs that the graph round it may just have written.
+computed_inputs: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("computed", default=frozenset())
 
 _COLUMN_LOADS = "<COLUMN_LOADS>"
 _SOURCE = """
@@ -146,18 +151,20 @@ def launch(
         module=module,
         function=name,
     )
-    choice = _template(source).generate(
-        tuple(inputs.values()),
-        layout,
-        num_stages=tile.stages,
-        num_warps=tile.warps,
-        call_sizes=list(grid),
-        mutated_inputs=list(written) or None,
-        generate_with_caching=True,
-    )
+    with shortcuts.untimed_templates():
+        choice = _template(source).generate(
+            tuple(inputs.values()),
+            layout,
+            num_stages=tile.stages,
+            num_warps=tile.warps,
+            call_sizes=list(grid),
+            mutated_inputs=list(written) or None,
+            generate_with_caching=True,
+        )
     return choice.output_node()
 
 
 def is_still(name: str) -> bool:
     """Whether a tensor comes from outside the graph, and no step so far has written it."""
-    return V.graph.name is None and name in V.graph.graph_inputs and name not in V.graph.mutated_buffers
+    is_given = V.graph.name is None and name in V.graph.graph_inputs and name not in computed_inputs.get()
+    return is_given and name not in V.graph.mutated_buffers

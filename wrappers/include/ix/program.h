@@ -16,6 +16,11 @@
 
 #define IX_EXPORT extern "C" __attribute__((visibility("default")))
 
+// Puts a file, from the folder that the compiler runs in, into the library.
+#define IX_EMBED(name)                                                                                   \
+  asm(".pushsection .rodata\n.balign 64\n" #name ":\n.incbin \"" #name ".bin\"\n.byte 0\n.popsection"); \
+  extern "C" __attribute__((visibility("hidden"))) const char name[]
+
 namespace ix {
 
 constexpr int kAbiVersion = 1;
@@ -58,6 +63,8 @@ struct OpInfo {
 struct KernelInfo {
   const char* entry;
   const char* params;
+  const char* image;
+  Word image_size;
   int device, threads, shared_bytes, cluster;
   bool cooperative, dependent_launch;
 };
@@ -108,7 +115,6 @@ struct Call {
   Host* host;
   Gpu* gpu;
   char** data;  // each slot's address
-  void* const* cpu_kernels;
 };
 
 struct Program {

@@ -55,12 +55,7 @@ class GpuProgram {
   virtual void run(Call call) = 0;
 };
 
-struct Image {
-  const char* data;
-  std::size_t size;
-};
-
 // The type of the runtime's one export, ix_load.
-using LoadGpuProgram = GpuProgram* (*)(Platform&, const Program&, const Image* images);
+using LoadGpuProgram = GpuProgram* (*)(Platform&, const Program&);
 
 }  // namespace ix

@@ -1,0 +1,127 @@
+"""Answers Dynamo: from the cache if it can, and otherwise by loading the compiler."""
+
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import devices, progress, status
+from ..overrides.selection import Selector, State
+from ..report import Report
+from . import fastest, host, keys, precompiled, store, variants, workers
+from .request import Request
+from .values import graphs_in
+
+log = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
+
+
+def _devices(graph: GraphModule) -> frozenset[str]:
+    values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
+    values += [each for value in values if isinstance(value, tuple | list) for each in value]
+    return frozenset(value.device.type for value in values if isinstance(value, torch.Tensor))
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """A full collection walks all that torch and the model have imported, and a compile would set off several."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 100_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_uncollected()
+def compile_graph(
+    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]
+) -> Function:
+    request = Request(mode, dict(given), _devices(graph))
+    records: list[Any] | None = [] if precompiled.is_wanted() else None
+
+    def build(graph: GraphModule, examples: Sequence[Any], real: Sequence[Any], state: State) -> Function:
+        def function(selector: Selector, report: Report | None, records: list[Any] | None = None) -> Function:
+            return _function(graph, examples, request, selector, report, records)
+
+        report = state.scope.report
+        timings: fastest.Timings = {}
+        if fastest.is_asked_for(state):
+            timings = fastest.measure(graph, real, state, lambda trial: function(trial, Report()))
+        if report:
+            report.timings.update(timings)
+        return function(Selector(state, fastest.winners(timings)), report, records)
+
+    made = variants.Variants(graph, example_inputs, request.state, build)
+    first, records = records, None
+    if not first:
+        return made.entry()
+    targets = (
+        str(node.target) for module in graphs_in(graph) for node in module.graph.nodes if _is_custom(node.target)
+    )
+    record = precompiled.Record.of(request, first[0], made.mutated if made.overlaps else (), tuple(sorted({*targets})))
+    return precompiled.offer(graph, made.entry(), record)
+
+
+def _is_custom(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not str(target).startswith(
+        "aten."
+    )
+
+
+def _key(
+    graph: GraphModule, examples: Sequence[Any], request: Request, selector: Selector, patches: Mapping[str, Any]
+) -> str | None:
+    def setting(name: str) -> Any:
+        return patches.get(name, getattr(torch._inductor.config, name))
+
+    context = torch._guards.TracingContext.try_get()
+    try:
+        if setting("force_disable_caches") or not setting("fx_graph_cache") or setting("freezing"):
+            raise keys.Uncacheable("Inductor's settings forbid it")
+        if not torch._functorch.config.enable_autograd_cache or (context and context.fakify_first_call):
+            raise keys.Uncacheable("AOTAutograd's settings forbid it")
+        return keys.of_graph(graph, examples, request.kinds, selector.digest, patches)
+    except keys.Uncacheable as reason:
+        log.info("the graph is not cached: %s", reason)
+        return None
+
+
+def _function(
+    graph: GraphModule,
+    examples: Sequence[Any],
+    request: Request,
+    selector: Selector,
+    report: Report | None,
+    records: list[Any] | None,
+) -> Function:
+    """`records` gets what a precompiled artifact must hold."""
+    start = time.perf_counter()
+    request.start(selector)
+    patches, found = request.patches(selector.state), [devices.find(kind) for kind in sorted(request.kinds)]
+    is_ours = all(isinstance(each, devices.Host | devices.Gpu) for each in found)
+    limit = store.size_limit()
+    # Nothing is decided for a graph that comes from the cache, so there would be nothing to report.
+    key = _key(graph, examples, request, selector, patches) if is_ours and not report else None
+    if is_ours:
+        store.unpack_parcels(workers.cache())
+        host.prepare(gpu="cuda" in request.kinds)
+    if key and (compiled := store.load(key, examples)):
+        function = store.function_of(compiled)
+        if records is not None:
+            records.append(store.load(key, examples))  # wrapping has added to the first
+        status.note_compile("cache_hits", time.perf_counter() - start)
+        return function
+    with progress.shown("loading the compiler"):
+        from .compile import Compilation
+
+        function = Compilation(request.kinds, selector, patches, report, key, records).run(graph, examples)
+    workers.cache().trim(limit)
+    status.note_compile("compiles", time.perf_counter() - start)
+    return function

@@ -1,0 +1,49 @@
+"""Small things about tensors and graphs that the other modules share. None of it loads Inductor's lowering."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from ..errors import FallbackError, FallbackReason
+
+library = torch.library.Library("inductor_ext", "FRAGMENT")
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def graphs_in(graph: GraphModule) -> list[GraphModule]:
+    """The graph and its subgraphs."""
+    return [module for module in graph.modules() if isinstance(module, GraphModule)]
+
+
+def storage_of(value: Any) -> int | None:
+    """Equal for tensors that share memory."""
+    return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and torch._C._has_storage(value) else None
+
+
+def is_parameter(placeholder: torch.fx.Node) -> bool:
+    """Also true of a buffer, and of a tensor that is marked as having a static address."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    from ..codegen.dtypes import DTYPES
+
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise FallbackError(FallbackReason.VALUE, f"a tensor has the type {dtype}")
+    return name
+
+
+def device_code(device: torch.device) -> int:
+    from ..codegen.program import CPU, META
+
+    if device.type == "cuda":
+        return torch.cuda.current_device() if device.index is None else device.index
+    if device.type not in ("cpu", "meta"):
+        raise FallbackError(FallbackReason.DEVICE, f"a tensor is on the device {device}")
+    return CPU if device.type == "cpu" else META

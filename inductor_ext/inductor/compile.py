@@ -15,6 +15,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import CompileContext, TracingContext
 from torch._inductor import compile_fx, config
+from torch._inductor.runtime.triton_compat import triton_key
 from torch.fx import GraphModule
 
 from .. import devices, progress, status
@@ -23,7 +24,7 @@ from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
 from ..wrappers.cache import digest
-from . import blocks, builtin, calling, cpu_kernels, delegation, patterns, repairs, repeats, shortcuts, store
+from . import blocks, builtin, calling, cpu_kernels, delegation, patterns, repairs, repeats, shortcuts, store, workers
 from .artifact import Code, Deferred
 from .builtin import rewrites
 from .graphs import GraphCompiler, publish
@@ -178,6 +179,8 @@ class Compilation:
             if set(self.kinds) == {"cpu"}:
                 with config.patch(self.patches):
                     cpu_kernels.Objects().header()
+            elif "cuda" in self.kinds:  # Inductor hashes all of Triton at its first library call
+                workers.pool().submit(triton_key)
             function = trace(graph, examples, self.selector, self.patches, self._compile)
         if isinstance(self.forward, Code) and self.forward.artifact.versioned_inputs is not None:
             function, records = self.forward.unwrapped, [self.forward]

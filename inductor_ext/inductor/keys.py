@@ -14,7 +14,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..overrides.fingerprint import PLAIN, Fingerprint
+from ..overrides.fingerprint import PLAIN, TRUSTED, Fingerprint
 from ..wrappers.build import platform_digest
 from ..wrappers.cache import digest
 from .values import is_parameter, storage_of
@@ -26,7 +26,7 @@ _FLAGS = """flash_sdp_enabled mem_efficient_sdp_enabled math_sdp_enabled cudnn_s
     deterministic_algorithms deterministic_algorithms_warn_only deterministic_fill_uninitialized_memory
     cublas_allow_fp16_reduced_precision_reduction cublas_allow_bf16_reduced_precision_reduction
     cublas_allow_fp16_accumulation""".split()  # noqa: SIM905
-_ENVIRONMENT = re.compile(r"(TRITON_(?!CACHE|HOME)|ATEN_CPU_|DISABLE_(LLVM|PTXAS)_OPT|PTXAS_)")
+_ENVIRONMENT = re.compile(r"(TRITON_(?!CACHE|HOME|.*_PATH)|ATEN_CPU_|DISABLE_(LLVM|PTXAS)_OPT|PTXAS_)")
 
 
 class Uncacheable(Exception):
@@ -162,7 +162,7 @@ def _users_lowerings() -> Iterator[Any]:
     ):
         for op, function in getattr(sys.modules.get(f"torch._inductor.{module}"), table, {}).items():
             origin = getattr(inspect.unwrap(getattr(function, "func", function)), "__module__", None) or "torch"
-            if origin.partition(".")[0] not in ("torch", "inductor_ext"):
+            if origin.partition(".")[0] not in TRUSTED:
                 yield str(op), function
 
 

@@ -43,10 +43,11 @@ def _is_free(node: Node) -> bool:
 
 
 def _operand(product: Node) -> Node:
-    node = _inputs(product)[name_of(product) == "addmm"]
-    while _is_free(node) and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node
+    return _inputs(product)[name_of(product) == "addmm"]
+
+
+def _viewed(node: Node) -> Node:
+    return _viewed(node.all_input_nodes[0]) if _is_free(node) and node.all_input_nodes else node
 
 
 def _follows(node: Node, names: Sequence[str], steps: int = 6) -> bool:
@@ -56,12 +57,15 @@ def _follows(node: Node, names: Sequence[str], steps: int = 6) -> bool:
     return bool(is_open) and any(_follows(each, names, steps - 1) for each in node.all_input_nodes)
 
 
-def _is_clean_edge(operand: Node) -> bool:
-    value = value_of(operand)
-    if value.requires_grad and torch.is_grad_enabled():  # the gradients of several users would be added apart
-        return sum(isinstance(value_of(user), torch.Tensor) for user in operand.users) == 1
-    is_one_row = value.dim() and statically_known_true(value.numel() == value.shape[-1])
-    return not _follows(operand, ("norm", "rsqrt", "attention")) if is_one_row or value.shape[:2] == (1, 1) else True
+def _is_clean_edge(product: Node) -> bool:
+    value, source = value_of(_operand(product)), _viewed(_operand(product))
+    if not isinstance(value, torch.Tensor) or not value.dim():
+        return False
+    if value.requires_grad:  # the gradients of several users would be added apart
+        return sum(isinstance(value_of(user), torch.Tensor) for user in source.users) == 1
+    # A product of one row computes its norm itself, and fetches weights for what follows an attention.
+    is_one_row = statically_known_true(value.numel() == value.shape[-1])
+    return not (is_one_row and _follows(source, ("norm", "rsqrt", "attention")))
 
 
 def _description(node: Node) -> Any:
@@ -118,14 +122,15 @@ class _Finder:
         operands = collections.defaultdict(list)
         for at, node in enumerate(self.nodes):
             if name_of(node) in _PRODUCTS and self.tokens[node] and len(self.inputs[node]) > 1:
-                operands[_operand(node)].append(at)
+                operands[_viewed(_operand(node))].append(at)
         kinds = collections.defaultdict(list)
-        for operand, (first, *siblings) in operands.items():
-            if isinstance(value_of(operand), torch.Tensor) and _is_clean_edge(operand):
+        for first, *siblings in operands.values():
+            product = self.nodes[first]
+            if _is_clean_edge(product):
                 start = first
                 while start and _is_free(self.nodes[start - 1]):
                     start -= 1
-                kinds[self.tokens[self.nodes[first]], len(siblings)].append(start)
+                kinds[self.tokens[product], self.descriptions[_operand(product)], len(siblings)].append(start)
         return [starts for starts in kinds.values() if len(starts) > 1]
 
     def _counters(self, nodes: Sequence[Node]) -> set[Node]:

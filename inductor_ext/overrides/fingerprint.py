@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 # Their versions are in every cache key already.
-_TRUSTED = {"torch", "triton", "inductor_ext", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__"}
+TRUSTED = {"torch", "triton", "inductor_ext", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__"}
 _LANGUAGE_OF = {"triton": "triton", "helion": "helion", "cutlass": "cutedsl", "flydsl": "flydsl"}
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range, type(...))
 _OBJECT_DEPTH = 4  # an arbitrary object can lead to the whole heap
@@ -65,7 +65,7 @@ class Fingerprint:
 
     def _parts_of(self, value: Any, depth: int) -> tuple[Any, int]:
         match value:
-            case types.FunctionType() if _package(value) not in _TRUSTED:
+            case types.FunctionType() if _package(value) not in TRUSTED:
                 return self._function(value), 0
             case types.FunctionType():  # it may be a decorator's wrapper round the user's code
                 return (value.__module__, value.__qualname__, getattr(value, "__wrapped__", None)), depth
@@ -91,7 +91,7 @@ class Fingerprint:
                 return self._op(value), depth
             case types.ModuleType() | types.BuiltinFunctionType():
                 return (value.__name__,), depth
-            case type() if _package(value) in _TRUSTED:
+            case type() if _package(value) in TRUSTED:
                 return (value.__qualname__,), depth
             case type():
                 return [each for name, each in vars(value).items() if callable(each) or name[:2] != "__"] + [
@@ -110,7 +110,7 @@ class Fingerprint:
         if isinstance(value, np.ndarray | np.generic):
             return (value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()), depth
         inspectable = (
-            package not in _TRUSTED
+            package not in TRUSTED
             or dataclasses.is_dataclass(value)
             or isinstance(value, torch.nn.Module | types.SimpleNamespace)
         )
@@ -122,7 +122,7 @@ class Fingerprint:
         digest, names = _code(function.__code__)
         yield from (digest, function.__defaults__, function.__kwdefaults__)
         reached = [function.__globals__[name] for name in names if name in function.__globals__]
-        reached += [sys.modules[name] for name in names if name in sys.modules and name.split(".")[0] not in _TRUSTED]
+        reached += [sys.modules[name] for name in names if name in sys.modules and name.split(".")[0] not in TRUSTED]
         for cell in function.__closure__ or ():
             try:
                 reached.append(cell.cell_contents)
@@ -134,7 +134,7 @@ class Fingerprint:
                 reached.append(torch.ops)
             if isinstance(value, types.ModuleType) and id(value) not in modules:
                 modules.add(id(value))
-                if value is torch.ops or isinstance(value, torch._ops._OpNamespace) or _package(value) not in _TRUSTED:
+                if value is torch.ops or isinstance(value, torch._ops._OpNamespace) or _package(value) not in TRUSTED:
                     self.languages.update([_LANGUAGE_OF[_package(value)]] if _package(value) in _LANGUAGE_OF else ())
                     reached += [found for name in names if (found := _member(value, name)) is not None]
             else:

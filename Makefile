@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?=
 VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
-CPP := $(shell find wrappers inductor_ext/inductor/adapter examples -name '*.h' -o -name '*.cpp')
+CPP := $(shell find wrappers inductor_ext/inductor/adapter examples -name '*.h' -o -name '*.cpp' -o -name '*.c')
 
 .PHONY: demo test test-slow lint bench
 

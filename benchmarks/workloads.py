@@ -15,10 +15,11 @@ class Setting:
     reference: bool = False  # the same weights and inputs, computed in float32
     dtype: torch.dtype = torch.bfloat16
     layers: int | None = None  # in the place of a model's own depth
+    full_size: bool = False  # even on the CPU
 
     @property
     def shrunk(self) -> bool:
-        return self.device == "cpu"
+        return self.device == "cpu" and not self.full_size
 
     def cast(self, value: Any) -> Any:
         value = value.to(self.device, torch.float32 if self.shrunk else self.dtype)
@@ -67,9 +68,16 @@ class Decode(torch.nn.Module):
         self.cache = StaticCache(config=model.config, max_cache_len=2 * self.position)
         with torch.no_grad():
             model(prompt, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
+        for index, layer in enumerate(self.cache.layers):  # torch.export lets only buffers be written
+            for name in ("keys", "values", "cumulative_length"):
+                self.register_buffer(f"{name}{index}", getattr(layer, name), persistent=False)
 
     def forward(self, token: torch.Tensor) -> torch.Tensor:
-        for layer in self.cache.layers:
+        for index, layer in enumerate(self.cache.layers):
+            if torch.compiler.is_exporting():
+                vars(layer).update(
+                    {name: getattr(self, f"{name}{index}") for name in ("keys", "values", "cumulative_length")}
+                )
             layer.cumulative_length.fill_(self.position)
         return self.model(token, past_key_values=self.cache, use_cache=True).logits
 

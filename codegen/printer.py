@@ -180,7 +180,10 @@ class _Printer:
                 slot, _ = self._address(step.source)
                 self._emit(f"{cpp.variable(step.symbol)} = host.measure({slot}, Measure::{step.what}, {step.dim});")
             case p.Check():
-                self._emit(f"if (!{cpp.expression(step.condition)}) host.fail({cpp.string(step.message)});")
+                with self._block(f"if (!{cpp.expression(step.condition)}) "):
+                    self._call(
+                        "host.fail", f"{cpp.string(step.message)}, {len(step.values)}", map(cpp.word, step.values)
+                    )
             case p.Expect():
                 flags = [str(int(step.aligned)), str(int(step.write_back))]
                 self._call("host.expect", cpp.string(step.label), [*flags, *self._view(step.view)])

@@ -128,6 +128,7 @@ class Let:
 class Check:
     condition: Expr
     message: str
+    values: tuple[Expr, ...] = ()  # integers, for the last "{}" of the message
 
 
 @dataclass(frozen=True)

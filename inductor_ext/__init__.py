@@ -3,12 +3,13 @@
 Importing this package loads neither torch's compiler nor Triton, and starts no device.
 """
 
-from . import overrides, profiler
-from .errors import FallbackError, FallbackReason, OptionError, OverrideError
+from . import overrides, profiler, standalone
+from .errors import FallbackError, FallbackReason, OptionError, OverrideError, PackageError
 from .explain import explain
 from .native import NativeKernel, native_kernel
 from .options import config
 from .overrides.registry import aot_enabled, override, set_aot_enabled
+from .package import aoti_compile_and_package, aoti_load_package
 from .status import counters, fallbacks
 
 __all__ = [
@@ -17,7 +18,10 @@ __all__ = [
     "NativeKernel",
     "OptionError",
     "OverrideError",
+    "PackageError",
     "aot_enabled",
+    "aoti_compile_and_package",
+    "aoti_load_package",
     "config",
     "counters",
     "explain",
@@ -27,4 +31,5 @@ __all__ = [
     "overrides",
     "profiler",
     "set_aot_enabled",
+    "standalone",
 ]

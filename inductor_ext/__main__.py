@@ -2,9 +2,10 @@
 
 import argparse
 import collections
+import json
 import sys
 
-from .errors import OptionError
+from .errors import OptionError, PackageError
 
 _KINDS = {
     "graph": "compiled graphs",
@@ -40,6 +41,21 @@ def _cache(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _inspect(arguments: argparse.Namespace) -> int:
+    from .package import archive, inspection
+
+    with archive.opened(arguments.package) as package:
+        print(json.dumps(package.manifest, indent=1) if arguments.json else inspection.describe(package.manifest))
+    return 0
+
+
+def _include(arguments: argparse.Namespace) -> int:
+    from .wrappers.build import INCLUDE
+
+    print(INCLUDE)
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m inductor_ext")
     commands = parser.add_subparsers(required=True, dest="command")
@@ -50,10 +66,16 @@ def main() -> int:
     cache.add_argument("action", nargs="?", type=str.lower, choices=["show", "clear"], default="show")
     cache.add_argument("--clear", action="store_true", help="the same as the action")
     cache.set_defaults(function=_cache)
+    inspect = commands.add_parser("inspect", help="describe a .pt2 package, without running any of its code")
+    inspect.add_argument("package")
+    inspect.add_argument("--json", action="store_true", help="print its whole manifest")
+    inspect.set_defaults(function=_inspect)
+    include = commands.add_parser("include", help="print the folder that has the C and C++ headers")
+    include.set_defaults(function=_include)
     arguments = parser.parse_args()
     try:
         return int(arguments.function(arguments))
-    except OptionError as error:
+    except (OptionError, PackageError, OSError) as error:
         parser.exit(1, f"{error}\n")
 
 

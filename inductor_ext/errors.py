@@ -16,6 +16,10 @@ class OverrideError(RuntimeError):
     """An override cannot be registered, or does not do what the op that it replaces does."""
 
 
+class PackageError(RuntimeError):
+    """A package cannot be built from this model, or cannot be loaded here."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     matches = difflib.get_close_matches(name, list(known), n=1)

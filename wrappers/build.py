@@ -115,8 +115,7 @@ def needing(cache: Cache, soname: str) -> list[str | Path]:
 
 
 def build_runtime(
-    cache: Cache, flags: Sequence[str], translation: Translation | None = None, suffix: str = ".so"
+    cache: Cache, flags: Sequence[str], translation: Translation | None = None, name: str = "runtime.so"
 ) -> Path:
-    flags = ["-std=c++17", "-O2", "-pthread", *flags]
-    source = RUNTIME / "runtime.cpp"
-    return build_once(cache, f"runtime{suffix}", source, flags, sources_digest(RUNTIME), translation=translation)
+    source, flags = (RUNTIME / name).with_suffix(".cpp"), ["-std=c++17", "-O2", "-pthread", *flags]
+    return build_once(cache, name, source, flags, sources_digest(RUNTIME), translation=translation)

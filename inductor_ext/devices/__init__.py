@@ -29,6 +29,7 @@ class Gpu:
     triton_backend: str  # the folder in Triton's wheel that has the driver's headers
     torch_library: str
     driver_library: str
+    standalone_library: str  # the driver, in a process with no torch
     records_library_ops: bool
     flags: tuple[str, ...] = ()
     translation: Translation | None = None  # of the runtime, which is written for CUDA

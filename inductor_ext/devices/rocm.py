@@ -18,6 +18,12 @@ _RENAMES = {
     "CU_STREAM_CAPTURE_STATUS_NONE": "hipStreamCaptureStatusNone",
     "CU_STREAM_PER_THREAD": "hipStreamPerThread",
     "cuStreamCreate": "hipStreamCreateWithFlags",
+    "CUmemoryPool": "hipMemPool_t",
+    "CUmemPoolProps": "hipMemPoolProps",
+    "CUmemPool_attribute": "hipMemPoolAttr",
+    "CU_MEM_ALLOCATION_TYPE_PINNED": "hipMemAllocationTypePinned",
+    "CU_MEM_LOCATION_TYPE_DEVICE": "hipMemLocationTypeDevice",
+    "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD": "hipMemPoolAttrReleaseThreshold",
     "cuuint64_t": "unsigned long long",
 }
 
@@ -42,6 +48,7 @@ DEVICE = Gpu(
     "amd",
     torch_library="libtorch_hip.so",
     driver_library="libtorch_hip.so",  # a look-up here finds the HIP runtime that torch itself loaded
+    standalone_library="libamdhip64.so",
     records_library_ops=False,  # a recording must borrow rocBLAS's workspace, which no AMD GPU has confirmed to work
     flags=("-D__HIP_PLATFORM_AMD__", "-Wno-deprecated-declarations", "-Wno-unused-result"),
     translation=TO_HIP,

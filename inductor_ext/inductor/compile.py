@@ -19,7 +19,7 @@ from torch._inductor.runtime.triton_compat import triton_key
 from torch.fx import GraphModule
 
 from .. import devices, progress, status
-from ..errors import FallbackError, FallbackReason, OverrideError
+from ..errors import FallbackError, FallbackReason, OverrideError, PackageError
 from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
@@ -119,7 +119,7 @@ def _trace(
         with torch._functorch.config.patch(settings), interceptor.installed(), repairs.while_tracing():
             inner = functools.partial(compiler, weights=weights)
             return compile_fx.compile_fx(rewritten, seen, inner, {**patches, "joint_custom_pre_pass": interceptor})
-    except (torch._dynamo.exc.RestartAnalysis, FallbackError, OverrideError, build.BuildError):
+    except (torch._dynamo.exc.RestartAnalysis, FallbackError, OverrideError, PackageError, build.BuildError):
         raise
     except Exception:
         if not is_outlined:

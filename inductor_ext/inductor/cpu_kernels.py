@@ -95,8 +95,9 @@ class Objects:
 
     def _build(self, cache: Cache, unit: str, header: concurrent.futures.Future[Path]) -> Path:
         def make(output: Path) -> None:
-            (source := output.with_suffix(".cpp")).write_text(unit)
-            build.run_compiler([*self.flags.compiling, "-include", header.result(), "-c", source, "-o", output])
+            output.with_name("kernels.cpp").write_text(unit)
+            arguments = [*self.flags.compiling, "-include", header.result(), "-c", "kernels.cpp", "-o", output]
+            build.run_compiler(arguments, folder=output.parent)
 
         return cache.file(f"kernels-{digest(self.flags.key, unit)}.o", make)
 

@@ -23,7 +23,7 @@ from ..overrides import languages
 from ..wrappers import native
 from ..wrappers.native import NativeSource
 from . import host, workers
-from .values import device_code, dtype_name, library, tensors_in
+from .values import device_code, dtype_name, gpu_name, library, tensors_in
 
 _SCHEMA = (
     "(str key, str label, int required, str kinds, Tensor[] tensors, SymInt[] ints, float[] floats, str[] strings,"
@@ -116,7 +116,7 @@ def call_native(kernel: NativeSource, args: Sequence[Any], like: Any) -> Any:
     where = where or Site(f"{kernel.function} ({kernel.file})", None, like, (), len(args))
     if getattr(where.function, "code", None) is not kernel or like is not None:
         where = dataclasses.replace(where, results=where.results if like is None else like, required=len(args))
-    _entry(kernel.key)  # a source that does not build fails the compile, not the first call
+    build_native(kernel)  # a source that does not build fails the compile, not the first call
     ops = torch.ops.inductor_ext
     return _call(ops.native.default if kernel.replay else ops.native_unrecorded.default, kernel.key, args, where)
 
@@ -125,9 +125,7 @@ def build_native(kernel: NativeSource, arch: str | None = None) -> os.PathLike[s
     """`arch` is such as "sm_90" or "gfx942". A CUDA source is translated for the latter."""
     if kernel.language == "cpp":
         return native.build_kernel(workers.cache(), kernel)
-    if arch is None:
-        properties = torch.cuda.get_device_properties()
-        arch = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    arch = arch or gpu_name()
     for_amd = arch.startswith("gfx")
     vendor = languages.find_compiler(name := "hipcc" if for_amd else "nvcc")
     if vendor is None:

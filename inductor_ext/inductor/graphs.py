@@ -100,7 +100,12 @@ class GraphCompiler:
             decisions += decisions[known:] * (calls - 1)
 
     def printed(
-        self, graph: GraphModule, inputs: Sequence[Any], kwargs: Mapping[str, Any], signature: Signature
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        signature: Signature,
+        edit: Callable[[codegen.Program], codegen.Program] = lambda program: program,
     ) -> Any:
         """A Printed, or else the graph on Inductor's stock wrapper."""
         objects, pieces = cpu_kernels.Objects(self.portable), blocks.called_by(graph)
@@ -123,6 +128,7 @@ class GraphCompiler:
                     self.report.fallbacks.append(error.fallback)
                 raise
             _report_strides(schedule.graph, inputs)
+            lowered = lowered._replace(program=edit(lowered.program))
             return Printed(lowered, self._source(lowered.program), objects)
 
         progress.now("lowering")

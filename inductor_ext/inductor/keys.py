@@ -140,7 +140,11 @@ class _Key:
         for config in configs:
             given = patches if config is configs[0] else {}
             for name, entry in config._config.items():
-                if entry.alias is None and not name.endswith(("compile_threads", "_dir", "cpp.cxx")) and "trace." not in name:
+                if (
+                    entry.alias is None
+                    and not name.endswith(("compile_threads", "_dir", "cpp.cxx"))
+                    and "trace." not in name
+                ):
                     self._add_setting(name, given[name] if name in given else getattr(config, name))
 
     def _add_setting(self, name: str, value: Any) -> None:

@@ -353,11 +353,8 @@ class _Lowering:
 
     def _results(self, node: Any) -> dict[tuple[int, ...], tuple[str, Any]]:
         """A storage for each value that a node returns, with the buffer that describes it if it is a tensor."""
-        described = {tuple(index for _, index in each.indices): each for each in _tensors_of(node)}
-        if isinstance(node.layout, ir.Layout) and not node.should_allocate():
-            described = {(): node}
         found: dict[tuple[int, ...], tuple[str, Any]] = {}
-        for path, buffer in described.items():
+        for path, buffer in _described(node).items():
             if not buffer.should_allocate():
                 found[path] = (
                     self.builder.storage(buffer.get_name(), p.Origin.RESULT, device_code(buffer.get_device())),
@@ -444,9 +441,8 @@ class _Lowering:
         outputs = self._run_inner(inner, operands)
         for pair in copied:
             self._op(aten.copy_.default, pair)
-        for buffer in _tensors_of(node):
-            output = outputs[buffer.indices[0][1] if buffer.indices else 0]
-            self.scope.views[buffer.get_name()] = self._fitted(output, buffer, self)
+        for path, buffer in _described(node).items():
+            self.scope.views[buffer.get_name()] = self._fitted(outputs[path[0] if path else 0], buffer, self)
 
     def _inline(self, subgraph: Any, operands: Sequence[Any]) -> list[Any]:
         return self._run_inner(_Lowering(self.builder, self.schedule.subgraphs[subgraph.graph.name], self), operands)
@@ -540,6 +536,13 @@ def _formal(graph: Any, name: str) -> Any:
 def _tensors_of(node: Any) -> list[Any]:
     leaves = torch.utils._pytree.tree_leaves(list(getattr(node, "outputs", None) or ()))
     return [each for each in map(unbox, leaves) if isinstance(each, ir.MultiOutput)]
+
+
+def _described(node: Any) -> dict[tuple[int, ...], Any]:
+    """The buffer of each tensor that a node returns, by its place among the results."""
+    if isinstance(node.layout, ir.Layout) and not node.should_allocate():
+        return {(): node}
+    return {tuple(index for _, index in each.indices): each for each in _tensors_of(node)}
 
 
 def _wrapped(index: expr.Expr, size: expr.Expr) -> expr.Expr:

@@ -187,6 +187,8 @@ def has_effects(node: Node) -> bool:
         or name == "setitem"
         or (getattr(node.target, "__module__", "") == "_operator" and name.startswith("i"))
     )
+    if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
+        return bool(node.target._schema.is_mutable)
     is_op = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) or node.op == "call_module"
     flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace")
     return bool(

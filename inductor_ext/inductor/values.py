@@ -30,6 +30,12 @@ def is_parameter(placeholder: torch.fx.Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def gpu_name(device: Any = None) -> str:
+    """Such as "sm_90" or "gfx942"."""
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     from ..codegen.dtypes import DTYPES
 

@@ -42,7 +42,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
     return copied
 
 
-def _forget_values(graph: GraphModule) -> None:
+def forget_values(graph: GraphModule) -> None:
     """Fake tensors keep a whole compile's state alive."""
     for module in graphs_in(graph):
         for node in module.graph.nodes:
@@ -54,6 +54,12 @@ class _Annotate(torch.fx.Interpreter):
     def run_node(self, node: Node) -> Any:
         node.meta["example_value"] = value = super().run_node(node)
         return value
+
+
+def annotate(graph: GraphModule, mode: FakeTensorMode, fakes: Sequence[Any]) -> None:
+    """Gives each node the `example_value` that Dynamo would."""
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch._dispatch.python.enable_python_dispatcher():
+        _Annotate(graph).run(*fakes)
 
 
 def _symbolic(value: Any) -> Any:
@@ -154,7 +160,7 @@ class Variants:
         variants = list(self.known.get(key, ()))
         if first := self.first:  # by now Dynamo has done with the graph
             self.first = None
-            _forget_values(self.graph)
+            forget_values(self.graph)
             variants = [_Variant(first[1])] if first[0] == state else variants
 
         def dispatch(*args: Any) -> Any:
@@ -177,12 +183,7 @@ class Variants:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         graph = copy_graph(self.graph)
         with torch._guards.tracing(torch._guards.TracingContext(mode)), calling.as_dynamo_compiles():
-            with (
-                mode,
-                mode.shape_env.ignore_fresh_unbacked_symbols(),
-                torch._dispatch.python.enable_python_dispatcher(),
-            ):
-                _Annotate(graph).run(*_fakes(mode, args, self.symbolic))
+            annotate(graph, mode, _fakes(mode, args, self.symbolic))
             # Running the graph may have changed those fakes' layouts or gradients, so these are new ones.
             mode = FakeTensorMode(shape_env=mode.shape_env, allow_non_fake_inputs=True)
             torch._guards.TracingContext.get().fake_mode = mode

@@ -59,8 +59,10 @@ class Driver:
         self.calls = collections.Counter()
         self.failing = set()  # entry points that report an error
         self.objects = {}
+        self.memory = {}  # what a standalone package has taken
         self.captures = {}  # stream -> nodes so far
         self.executables = set()
+        self.unordered = set()  # nodes that wait for no other
         self.launched_on = []
         self._thread = threading.local()
         self._handles = itertools.count(0x1000, 8)
@@ -171,6 +173,44 @@ class Driver:
         config = _LaunchConfig.from_address(config)
         self.enqueue(config.stream, self._launch(function, config.size, arguments))
 
+    def cuInit(self, flags):
+        pass
+
+    def cuMemPoolCreate(self, result, properties):
+        _store(result, self._new("pool"))
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        assert self.objects[pool] == "pool"
+
+    def cuMemPoolTrimTo(self, pool, size):
+        pass
+
+    def cuMemAllocFromPoolAsync(self, result, size, pool, stream):
+        self.cuMemHostAlloc(result, size, 0)
+
+    def cuMemHostAlloc(self, result, size, flags):
+        memory = torch.full((size,), 0xFF, dtype=torch.uint8)
+        self.memory[memory.data_ptr()] = memory
+        _store(result, memory.data_ptr())
+
+    def cuMemFreeAsync(self, address, stream):
+        del self.memory[address]
+
+    def cuMemFreeHost(self, address):
+        del self.memory[address]
+
+    def cuMemcpyAsync(self, target, source, size, stream):
+        ctypes.memmove(target, source, size)
+
+    def cuMemsetD8Async(self, target, value, size, stream):
+        ctypes.memset(target, value & 0xFF, size)
+
+    def cuStreamSynchronize(self, stream):
+        pass
+
+    def cuCtxSynchronize(self):
+        assert self._thread.context == _CONTEXT
+
     def cuStreamCreate(self, result, flags):
         assert flags & 1, "a blocking stream would wait for the default one"
         _store(result, self._new("stream"))
@@ -190,10 +230,26 @@ class Driver:
     def cuStreamEndCapture(self, stream, result):
         _store(result, self._new(self.captures.pop(stream)))
 
+    def cuGraphCreate(self, result, flags):
+        _store(result, self._new([]))
+
+    def cuGraphAddKernelNode(self, result, graph, dependencies, count, params):
+        given, nodes = _NodeParams.from_address(params), self.objects[graph]
+        assert list((ctypes.c_size_t * count).from_address(dependencies)) == nodes[-1:][:count]
+        nodes.append(self._new(self._launch(given.function, given.size, given.arguments)))
+        self.unordered.update(nodes[-1:] if len(nodes) > 1 and not count else ())
+        _store(result, nodes[-1])
+
+    def cuGraphAddDependencies(self, graph, first, second, edge, count):
+        pair = [ctypes.c_size_t.from_address(each).value for each in (first, second)]
+        assert pair == self.objects[graph][-2:] and ctypes.string_at(edge, 3) == b"\1\0\1"
+        self.unordered.remove(pair[1])
+
     def cuGraphGetNodes(self, graph, nodes, count):
         _store(count, len(self.objects[graph]))
 
     def cuGraphInstantiateWithFlags(self, result, graph, flags):
+        assert self.unordered.isdisjoint(self.objects[graph])
         handle = self._new({node: self.objects[node] for node in self.objects[graph]})
         self.executables.add(handle)
         _store(result, handle)

@@ -39,4 +39,7 @@ inline hipKernelNodeParams node(const KernelInfo& info, hipFunction_t function, 
   return params;
 }
 
+inline bool can_append(const KernelInfo&) { return false; }  // its graphs are always captured
+inline hipGraphNode_t append(const Driver&, hipGraph_t&, const hipKernelNodeParams&, hipGraphNode_t, bool) { return {}; }
+
 }  // namespace ix::vendor

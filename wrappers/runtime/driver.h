@@ -15,7 +15,8 @@ namespace ix {
 #ifdef __HIP_PLATFORM_AMD__
 #define IX_VENDOR_FUNCTIONS(X) X(hipGetErrorString) X(hipModuleLaunchKernel)
 #else
-#define IX_VENDOR_FUNCTIONS(X) X(cuGetErrorString) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled)
+#define IX_VENDOR_FUNCTIONS(X) \
+  X(cuGetErrorString) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) X(cuGraphCreate) X(cuGraphAddKernelNode)
 #endif
 
 #define IX_DRIVER_FUNCTIONS(X)      \

@@ -87,6 +87,11 @@ class Launch {
                  "launching ", info.entry);
   }
 
+  CUgraphNode append(const Driver& driver, CUgraph& graph, CUgraphNode last, bool dependent) {
+    auto params = vendor::node(*kernel_->info, kernel_->function, grid_, pointers_.data());
+    return vendor::append(driver, graph, params, last, dependent && kernel_->info->dependent_launch);
+  }
+
   void repoint(const Driver& driver, CUgraphExec graph, CUgraphNode node) {
     auto params = vendor::node(*kernel_->info, kernel_->function, grid_, pointers_.data());
     driver.check(driver.cuGraphExecKernelNodeSetParams(graph, node, &params), "re-pointing ", kernel_->info->entry);

@@ -65,4 +65,22 @@ inline CUDA_KERNEL_NODE_PARAMS node(const KernelInfo& info, CUfunction function,
   return {function, grid[0], grid[1], grid[2], threads, 1, 1, shared, arguments};
 }
 
+inline bool can_append(const KernelInfo& info) { return !info.cooperative && info.cluster == 1; }
+
+// Adds a kernel to a graph, or to a new one, after `last` if there is one.
+inline CUgraphNode append(const Driver& driver, CUgraph& graph, const CUDA_KERNEL_NODE_PARAMS& params, CUgraphNode last,
+                          bool dependent) {
+  CUgraphNode added;
+  if (!graph) driver.check(driver.cuGraphCreate(&graph, 0), "recording");
+  driver.check(driver.cuGraphAddKernelNode(&added, graph, &last, last && !dependent, &params), "recording");
+  if (!last || !dependent) return added;
+  // Older drivers lack this, and would have no use for it.
+  using Connect = CUresult (*)(CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t);
+  static std::atomic<Connect> connect{nullptr};
+  if (!connect) connect = reinterpret_cast<Connect>(driver.platform.driver_symbol("cuGraphAddDependencies_v2"));
+  CUgraphEdgeData edge{CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+  driver.check(connect.load()(graph, &last, &added, &edge, 1), "recording");
+  return added;
+}
+
 }  // namespace ix::vendor

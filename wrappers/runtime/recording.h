@@ -33,17 +33,25 @@ class Recording {
     driver_.check(driver_.cuStreamEndCapture(stream, &graph_), "recording");
   }
 
-  // Notes the launch that was just captured.
-  void add(CUstream stream, const Kernel& kernel, const Word* words) {
-    CUstreamCaptureStatus status;
-    const CUgraphNode* last = nullptr;
-    size_t count = 0;
-    driver_.check(driver_.capture_info(stream, &status, nullptr, nullptr, &last, &count), "recording");
-    if (count != 1) throw std::runtime_error("a launch was not recorded as one node");
-    nodes_.push_back({last[0], &kernel, {words, for_each_param(kernel, words, [](char, const Word*) {})}});
+  // With no `capturing` stream the graph is built node by node, which nothing that another thread does can disturb.
+  void add(CUstream capturing, Launch& launch, const Kernel& kernel, const Word* words, bool dependent) {
+    CUgraphNode node;
+    if (capturing) {
+      launch.enqueue(driver_, capturing, dependent);
+      CUstreamCaptureStatus status;
+      const CUgraphNode* last = nullptr;
+      size_t count = 0;
+      driver_.check(driver_.capture_info(capturing, &status, nullptr, nullptr, &last, &count), "recording");
+      if (count != 1) throw std::runtime_error("a launch was not recorded as one node");
+      node = last[0];
+    } else {
+      node = launch.append(driver_, graph_, nodes_.empty() ? nullptr : nodes_.back().handle, dependent);
+    }
+    nodes_.push_back({node, &kernel, {words, for_each_param(kernel, words, [](char, const Word*) {})}});
   }
 
   void instantiate(const Region& region, char* const* data) {
+    if (!graph_) return;  // every grid was empty
     std::unordered_map<Word, size_t> positions;
     for (Word slot : region.moving) {
       positions[slot] = operands_.size();

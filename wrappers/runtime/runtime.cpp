@@ -87,11 +87,7 @@ class GpuCall final : public Gpu {
     chained_ &= follows;
     if (!launch.resolve(driver_, kernel, words, call_.data)) return;
     bool dependent = std::exchange(chained_, true);
-    if (recording_) {
-      launch.enqueue(driver_, lane_->capture_stream(), dependent);
-      recording_->add(lane_->capture_stream(), kernel, words);
-      return;
-    }
+    if (recording_) return recording_->add(capturing_, launch, kernel, words, dependent);
     ++plain_launches_;
     if (kernel.context == loaded_.context) return launch.enqueue(driver_, stream_, dependent);
     chained_ = false;
@@ -140,11 +136,16 @@ class GpuCall final : public Gpu {
     auto recording = std::make_unique<Recording>(driver_);
     recording_ = recording.get();
     try {
-      CUstream stream = lane_->capture_stream();
-      auto capture = [&] { recording->capture(stream, body, context); };
-      platform_.record(
-          loaded_.program.device, stream, region.has_library_ops ? lane_->pool() : nullptr,
-          [](const void* each) { (*static_cast<const decltype(capture)*>(each))(); }, &capture);
+      bool appends = !region.has_library_ops && std::all_of(loaded_.program.kernels.begin(), loaded_.program.kernels.end(), vendor::can_append);
+      capturing_ = appends ? nullptr : lane_->capture_stream();
+      if (capturing_) {
+        auto capture = [&] { recording->capture(capturing_, body, context); };
+        platform_.record(
+            loaded_.program.device, capturing_, region.has_library_ops ? lane_->pool() : nullptr,
+            [](const void* each) { (*static_cast<const decltype(capture)*>(each))(); }, &capture);
+      } else {
+        body(context);
+      }
       recording->instantiate(region, call_.data);
       count(platform_.counters.recordings);
     } catch (const std::exception&) {
@@ -163,6 +164,7 @@ class GpuCall final : public Gpu {
   CUstream stream_;
   Lane* lane_ = nullptr;
   Recording* recording_ = nullptr;
+  CUstream capturing_ = nullptr;
   Word plain_launches_ = 0;
   bool chained_ = false;  // the last work on the stream is a kernel of this call
 };

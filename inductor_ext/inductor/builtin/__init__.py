@@ -55,7 +55,7 @@ DEPENDENT_LAUNCH = _switch("dependent_launch")
 COMBINED_LAUNCH = _switch("combined_launch")
 REPEATED_BLOCKS = _switch("repeated_blocks")
 OVERRIDES = (
-    _kernel("matmul", _MATMULS, "matmul.compute", "matmul.applies", language="triton"),
+    _kernel("matmul", (*_MATMULS, aten.bmm.default), "matmul.compute", "matmul.applies", language="triton"),
     _kernel("tiny_matmul", _MATMULS, "matmul.compute_tiny", "matmul.is_tiny", device=("cpu",)),
     _kernel("aligned_matmul", _MATMULS, "alignment.compute", "alignment.applies"),
     _kernel("outer_product", (aten.bmm.default,), "matmul.compute_outer_product", "matmul.is_outer_product"),

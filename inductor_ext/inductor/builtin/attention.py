@@ -72,7 +72,7 @@ def applies(
     reaches = (templates.reach(each.shape, each.stride()) for each in operands)
     if any(isinstance(each, int) and each >= templates.INDEX_LIMIT for each in reaches):
         return False
-    if q.shape[1] // k.shape[1] * q.shape[2] <= _FEW_ROWS:
+    if q.shape[1] // k.shape[1] * q.shape[2] <= _FEW_ROWS or "attention" in templates.lacking.get():
         return True
     return isinstance(keys, int) and 4 * q.numel() * keys <= (
         _SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOPS_WITHOUT_MATRIX_UNITS

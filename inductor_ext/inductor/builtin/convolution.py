@@ -83,6 +83,8 @@ class _Call(NamedTuple):
 
 def applies(*args: Any) -> bool:
     call = _Call(*args)
+    if "convolution" in templates.lacking.get():
+        return math.isfinite(call.multiplications()) and not is_small_depthwise(*args)
     if templates.is_scalar_arithmetic(call.x.dtype, templates.allows_tf32(call.x.dtype, "conv")):
         return False
     flops = 2 * call.multiplications()
@@ -99,7 +101,7 @@ def compute(*args: Any) -> torch.Tensor:
 
 def is_small_depthwise(*args: Any) -> bool:
     call = _Call(*args)
-    small = call.multiplications() <= _SMALL_DEPTHWISE
+    small = call.multiplications() <= (1e18 if "convolution" in templates.lacking.get() else _SMALL_DEPTHWISE)
     return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and call.weight[0].numel() <= 49
 
 

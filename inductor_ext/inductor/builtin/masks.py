@@ -119,7 +119,9 @@ def _emit(before: Node, function: Any, *args: Any) -> Node:
 
 def simplify(module: GraphModule, selector: Selector, entry: Override, kernel: Override) -> None:
     kinds = functools.cache(_kind)
-    calls = [node for node in module.graph.nodes if node.target is torch.nn.functional.scaled_dot_product_attention]
+    calls = [
+        node for node in module.graph.nodes if node.target in (torch.nn.functional.scaled_dot_product_attention, SDPA)
+    ]
     for node in calls:
         original = dict(zip(_NAMES, node.args, strict=False)) | node.kwargs
         given = dict(original)
@@ -151,6 +153,7 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernel: O
             and q.dim() == 4
             and q.shape[3] == v.shape[3] <= 256
             and templates.has_matrix_units(q)
+            and "attention" not in templates.lacking.get()
         )
         sources = [_ungrouped(given[name], node) for name in ("key", "value")]
         if (ours or flash) and sources[0] and sources[1] and sources[0][1] == sources[1][1]:

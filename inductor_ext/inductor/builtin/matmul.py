@@ -43,11 +43,13 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     x, weight = operands[-2:]
     if (alpha, beta) != (1, 1) or x.dtype not in templates.FLOATS or not templates.is_static(*operands):
         return False
+    if x.dim() == 3:  # a batch that shares its weight
+        return (len(x) == 1 or weight.stride(0) == 0) and x.shape[2] > 1 and applies(x.flatten(0, 1), weight[0])
     (m, k), n = x.shape, weight.shape[1]
     if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535 or not templates.has_matrix_units(x):
         return False
     scalar = templates.is_scalar_arithmetic(x.dtype, templates.allows_tf32(x.dtype, "matmul"))
-    if is_vector_product(m, k, n, weight.stride(), scalar):
+    if is_vector_product(m, k, n, weight.stride(), scalar) or "matmul" in templates.lacking.get():
         return True
     if k > 64 * n + 4096:  # too few tiles to fill the GPU
         return False
@@ -61,6 +63,8 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
 
 def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
     *bias, x, weight = operands
+    if x.dim() == 3:
+        return compute(x.flatten(0, 1), weight[0]).unflatten(0, x.shape[:2])
     inside = [each for each in bias if each.shape == weight.shape[1:] and each.stride() == (1,)]
     result = OP(x, [weight], inside, templates.allows_tf32(x.dtype, "matmul"))
     return result + bias[0] if bias and not inside else result

@@ -32,7 +32,9 @@ def for_few_launches(*, combine: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(config.patch(loop_ordering_after_fusion=False))
         if combine and not config.combo_kernels:
-            stack.enter_context(config.patch(combo_kernels=True, combo_kernels_autotune=0))
+            # A bound on their memory would have Inductor choose the groups itself.
+            bounds = dict.fromkeys(name for name in config._config if name.startswith("combo_kernel_peak_memory_"))
+            stack.enter_context(config.patch(combo_kernels=True, combo_kernels_autotune=0, **bounds))
             stack.enter_context(
                 mock.patch.object(
                     ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", staticmethod(small_groups)

@@ -21,6 +21,9 @@ INDEX_LIMIT = 2**31 - 2**24  # the kernels index in 32 bits, and a tile may reac
 # In a repeated block: the inputs that the graph round it may just have written.
 computed_inputs: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("computed", default=frozenset())
 
+# In a package: the libraries that it will not have. Our kernels then take any size, though they may be slower.
+lacking: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("lacking", default=frozenset())
+
 _COLUMN_LOADS = "<COLUMN_LOADS>"
 _SOURCE = """
 {{{{def_kernel({names})}}}}{early}

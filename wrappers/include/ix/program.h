@@ -84,7 +84,8 @@ class Host {
   // slots..., values...
   virtual void bind(int count, const Word* words) = 0;
   virtual void output(int count, const Word* values) = 0;
-  [[noreturn]] virtual void fail(const char* message) = 0;
+  // Each of the `count` values replaces one "{}" in the message.
+  [[noreturn]] virtual void fail(const char* message, int count, const Word* values) = 0;
 };
 
 struct Region {

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <stdexcept>
+#include <string>
 
 #include "program.h"
 
@@ -22,6 +24,13 @@ struct Counters {
 };
 
 inline void count(std::atomic<Word>& counter, Word amount = 1) { counter.fetch_add(amount, std::memory_order_relaxed); }
+
+[[noreturn]] inline void fail_check(std::string message, int count, const Word* values) {
+  for (size_t at = std::string::npos; count-- > 0 && (at = message.rfind("{}", at)) != std::string::npos;) {
+    message.replace(at, 2, std::to_string(values[count]));
+  }
+  throw std::runtime_error(message);
+}
 
 // Memory that library ops allocate while they are recorded. It must outlive those recordings.
 class Pool {

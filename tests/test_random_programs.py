@@ -27,9 +27,9 @@ STEPS = [
 ]
 
 
-def program(seed):
+def program(seed, kinds=STEPS):
     chance = random.Random(seed)
-    steps = [(chance.choice(STEPS), chance.randrange(n // 2, n), chance.randrange(n)) for n in range(3, 12)]
+    steps = [(chance.choice(kinds), chance.randrange(n // 2, n), chance.randrange(n)) for n in range(3, 12)]
     kept = [*chance.sample(range(11), 2), 11]
 
     def function(*inputs):
@@ -39,6 +39,35 @@ def program(seed):
         return [values[index] for index in kept]
 
     return function
+
+
+# Each keeps the number of columns, and takes any number of rows.
+DYNAMIC_STEPS = [
+    lambda a, b: a + b.mean(0),
+    lambda a, b: a[1:] * b[-1],
+    lambda a, b: a[::2],
+    lambda a, b: torch.cat([a, b]),
+    lambda a, b: a @ b.t() @ b / (8 * b.shape[0]),
+    lambda a, b: a.flip(0).cumsum(0) / a.shape[0],
+    lambda a, b: a.reshape(-1, 2, SIDE // 2).transpose(1, 2).flatten(1),
+    lambda a, b: F.pad(a, (0, 0, b.shape[0] % 3, 1)),
+    lambda a, b: a[: (a.shape[0] + 1) // 2],
+    lambda a, b: a.view_as(a).mul_(0.5),
+    lambda a, b: (a[0].copy_(b[-1].tanh()), a)[1],
+    lambda a, b: a.index_select(0, torch.arange(b.shape[0], device=a.device) % a.shape[0]),
+    lambda a, b: a.softmax(0),
+]
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 40))])
+def test_program_with_dynamic_sizes_and_aliased_inputs(device, seed):
+    function = program(seed, DYNAMIC_STEPS)
+    fast = compiled(function, fullgraph=True, dynamic=True)
+    for rows, is_aliased in ((37, False), (37, False), (50, False), (41, True), (37, False)):
+        memories = (memory := torch.randn(3 * rows + 9, SIDE, device=device)), memory.clone()
+        starts = (0, 5 if is_aliased else rows, 2 * rows + 3)
+        ours, theirs = ([each[start : start + rows + 3 * n] for n, start in enumerate(starts)] for each in memories)
+        assert_close((fast(*ours), memories[0]), (function(*theirs), memories[1]), rtol=5e-3, atol=5e-3)
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 40))])

@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import TracingContext
 from torch._inductor import config, lowering
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.output_code import MockFXGraphCacheOutput
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -28,6 +29,7 @@ from .lowering import Signature
 from .request import Request
 
 aten = torch.ops.aten
+_THREADS = 8  # a guess at the machine that will run a package
 
 
 class Compiled(NamedTuple):
@@ -132,6 +134,12 @@ def _without_libraries(target: targets.Target, standalone: bool) -> Iterator[Non
         yield
 
 
+def _parallel_only_if_large() -> contextlib.AbstractContextManager[Any]:
+    """With the number of threads unknown, Inductor would start them for the smallest loop."""
+    decide = config.patch({"cpp.dynamic_threads": False})(CppKernel.decide_parallel_depth)
+    return mock.patch.object(CppKernel, "decide_parallel_depth", lambda self, depth, _: decide(self, depth, _THREADS))
+
+
 @contextlib.contextmanager
 def building_for(target: targets.Target) -> Iterator[None]:
     with compile_lock, targets.pretending(target.name) if target.is_absent_gpu else contextlib.nullcontext():
@@ -171,6 +179,7 @@ def compile_model(
         torch._guards.tracing(TracingContext(model.mode)),
         torch._functorch.config.patch(enable_autograd_cache=False),
         shortcuts.applied(),
+        _parallel_only_if_large(),
         target.vector_unit() as features,
         _without_libraries(target, standalone),
         exported.conditions_hold_throughout(selector, model.mode.shape_env),

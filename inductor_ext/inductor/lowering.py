@@ -18,6 +18,7 @@ from ..codegen.dtypes import DTYPES
 from ..codegen.lifetimes import is_library_op
 from ..errors import FallbackError, FallbackReason
 from . import blocks, ops
+from .history import History
 from .schedule import MixOrderFinish, Schedule, ZeroFill, blame
 from .scope import Builder, Scope, exact, opaque, unbox
 from .values import device_code
@@ -136,7 +137,7 @@ class _Lowering:
                     for dim, part in enumerate(parts):
                         if isinstance(part, sympy.Symbol) and part.name not in scope.symbols:
                             self.emit(p.Read(scope.define(part), source, what, dim))
-            elif isinstance(value, sympy.Symbol) and value.name not in scope.symbols:
+            elif isinstance(value, sympy.Symbol) and value.name not in scope.symbols and not scope.is_ragged(value):
                 self.emit(p.Read(scope.define(value), source, "item"))
         for index, (name, value) in enumerate(zip(names, values, strict=True)):
             if not isinstance(value, ir.Buffer):
@@ -495,37 +496,49 @@ class _Lowering:
         self._adopt(node, results, "a result of torch.cond")
 
     def _loop(self, node: Any) -> None:
-        if node.stack_output or node.mutation_outputs:
-            raise FallbackError(FallbackReason.STEP, "a while_loop is differentiated, or mutates its inputs")
         scope = self.scope
+        mutated = {name for each in node.mutation_outputs for name in each.get_mutation_names()}
         carried: list[str] = []
         layouts: list[p.View | None] = []
         for each in node.carried_inputs:
             start = scope.value(each)
-            if isinstance(start, p.View):  # copied, so that a loop of no rounds returns no alias
+            if isinstance(start, p.View):
                 source = scope.view(each)
                 device = self.builder.storages[source.storage].device
                 carried.append(self.builder.storage("carried", p.Origin.RESULT, device, source.nbytes))
                 layouts.append(dataclasses.replace(source, storage=carried[-1], offset=0, whole=True))
-                self._op(aten.clone.default, [source], results=[p.Result(carried[-1])])
+                if each.get_name() in mutated:
+                    layouts[-1] = source
+                    self.emit(p.Bind((carried[-1],), (start,)))
+                else:  # copied, so that a loop of no rounds returns no alias
+                    self._op(aten.clone.default, [source], results=[p.Result(carried[-1])])
             else:
                 carried.append(self.builder.storage("carried", p.Origin.RESULT))
                 layouts.append(None)
                 self.emit(p.Bind((carried[-1],), (start,)))
+        history = (
+            History(scope, self._op, [scope.view(each) for each in node.carried_inputs]) if node.stack_output else None
+        )
+        rebound = [n for n, layout in enumerate(layouts) if layout is None or layout.storage == carried[n]]
         with self._body() as test:
-            state: list[Any] = []
-            for storage, layout in zip(carried, layouts, strict=True):
-                if layout:
-                    self.emit(
-                        p.Expect(layout, "a value carried by while_loop", self.builder.storages[storage].device >= 0)
-                    )
-                state.append(layout or p.Literal("int", self._truth(p.View(storage, whole=True))))
+            for layout in filter(None, (layouts[n] for n in rebound)):
+                is_on_gpu = self.builder.storages[layout.storage].device >= 0
+                self.emit(p.Expect(layout, "a value carried by while_loop", is_on_gpu))
+            state = [
+                layout or p.Literal("int", self._truth(p.View(storage, whole=True)))
+                for storage, layout in zip(carried, layouts, strict=True)
+            ]
             condition = self._truth(self._inline(node.cond_subgraph, [*state, *node.additional_inputs])[0])
         with self._body() as body:
             outputs = self._inline(node.body_subgraph, [*state, *node.additional_inputs])
-            self.emit(p.Bind(tuple(carried), p.map_views(tuple(outputs), opaque)))
+            if history:
+                history.append(outputs)
+            self.emit(
+                p.Bind(tuple(carried[n] for n in rebound), p.map_views(tuple(outputs[n] for n in rebound), opaque))
+            )
         self.emit(p.Loop(tuple(test), condition, tuple(body)))
-        results = {path: (carried[path[0]], buffer) for path, (_, buffer) in self._results(node).items()}
+        finals = history.stacks() if history else carried
+        results = {path: (finals[path[0]], buffer) for path, (_, buffer) in self._results(node).items()}
         self._adopt(node, results, "a result of while_loop")
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch._higher_order_ops import effects
 from torch._inductor import ir, lowering
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.virtualized import V
 
 
@@ -40,9 +41,27 @@ def _in_order(mutate_to: Callable[..., Any]) -> Callable[..., Any]:
     return repaired
 
 
+def _only_this_thread_traces() -> contextlib.AbstractContextManager[Any]:
+    """Older releases refuse every thread's compiled calls while one thread traces."""
+    return torch._dynamo.config.patch(force_compile_during_fx_trace=True)
+
+
+def _zero_times_integers_only(add_patterns: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Older releases take any product with zero for zero, which hides infinities and NaNs."""
+
+    def repaired(folder: Any) -> None:
+        add_patterns(folder)
+        for node in list(folder.node_replacements):
+            if node.meta["val"].is_floating_point() or node.meta["val"].is_complex():
+                del folder.node_replacements[node]
+
+    return repaired
+
+
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     with (
+        _only_this_thread_traces(),
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
         # A descriptor that is used again would hide what was written to its tensor meanwhile.
         mock.patch.object(ir.TMADescriptor, "create", ir.TMADescriptor._create_impl),
@@ -53,9 +72,11 @@ def applied() -> Iterator[None]:
 
 @contextlib.contextmanager
 def while_tracing() -> Iterator[None]:
-    """Older releases take the check that a matrix was not singular for dead code."""
-    check = torch.ops.aten._linalg_check_errors.default
+    check = torch.ops.aten._linalg_check_errors.default  # older releases take it for dead code
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_only_this_thread_traces())
+        add_patterns = _zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns)
+        stack.enter_context(mock.patch.object(UniformValueConstantFolder, "_add_peephole_patterns", add_patterns))
         if effects._get_effect(check) is None:
             stack.callback(effects._register_effectful_op(check, effects._EffectType.ORDERED).destroy)
         yield

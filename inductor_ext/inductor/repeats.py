@@ -77,12 +77,14 @@ def _description(node: Node) -> Any:
 
 
 def _token(node: Node, description: Any) -> Any:
-    """None for a node that must stay in the graph: one with a subgraph, or one that changes a mode."""
+    """None for a node that must stay in the graph: a collective, one with a subgraph, or one that changes a mode."""
     value = value_of(node)
     is_call = node.op in ("call_function", "call_method") and not isinstance(
         node.target, torch._ops.HigherOrderOperator
     )
     is_plain = description is not None or isinstance(value, tuple | list | int | torch.SymInt)
+    if "c10d" in str(node.target):
+        return None
     if not is_call or not (is_plain or node.target is operator.setitem) or node.meta.get("unbacked_bindings"):
         return None
     arguments = torch.fx.node.map_aggregate((node.args, node.kwargs), _spelled)

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import SymbolicCallArg
+from torch.utils._sympy.singleton_int import SingletonInt
 
 from ..codegen import expr
 from ..codegen import program as p
@@ -62,6 +63,10 @@ class Scope:
 
     def emit(self, *steps: p.Step) -> None:
         self.builder.steps += steps
+
+    def is_ragged(self, symbol: sympy.Symbol) -> bool:
+        """A nested tensor's size, which has no number."""
+        return isinstance(self.graph.sizevars.shape_env.backed_var_to_val.get(symbol), SingletonInt)
 
     def define(self, symbol: sympy.Symbol) -> sympy.Symbol:
         """A new Program symbol for one of torch's."""

@@ -30,7 +30,7 @@ c10::ArrayRef<PyObject*> items(PyObject* list_or_tuple) {
 c10::IValue number(PyObject* object) {
   if (PyBool_Check(object)) return object == Py_True;
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
-  if (!PyIndex_Check(object)) return {};  // an input that the program does not read
+  if (!PyLong_Check(object)) return {};  // an input that the program does not read
   int64_t value = PyLong_AsLongLong(object);
   if (value == -1 && PyErr_Occurred()) throw PythonError{};
   return value;

@@ -1,6 +1,7 @@
 """Data and tensor parallelism under torchrun: two ranks on gloo, or one on NCCL."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def test_ranks_match_eager_and_share_a_cache(tmp_path, device):
     for rank in cold:
         for name, found in rank.items():
             assert len(found["compiled"]) == 20 and found["counts"]["calls"] >= 40, name
+            assert all(map(math.isfinite, found["eager"])), name
             assert_close(found["compiled"], found["eager"], rtol=1e-3, atol=1e-4)
     assert all(rank["tensor"]["collectives"] == cold[0]["tensor"]["collectives"] != [] for rank in cold) or ranks == 1
     assert cold[0]["functional"]["collectives"]

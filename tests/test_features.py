@@ -195,6 +195,21 @@ def test_names_and_docstrings_stay_text(device):
     check(function, torch.randn(3, 4, device=device), dynamic=True)
 
 
+def test_a_product_with_a_row_chosen_by_data(accelerator):
+    def function(x, w, index):
+        return x.select(0, index.item()) @ w
+
+    x, w = torch.randn(3, 4, 8, device=accelerator), torch.randn(8, 8, device=accelerator)
+    fast = compiled(function, fullgraph=True)
+    for index in torch.arange(3, device=accelerator):
+        assert_close(fast(x, w, index), function(x, w, index))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_negative_zero_in_a_gpu_kernel(accelerator, dtype):
+    check(lambda x: (x * -0.0).signbit(), torch.randn(5, device=accelerator, dtype=dtype))
+
+
 def test_scalars_at_the_edges(device):
     def function(x, big, flag, real):
         return (

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from .. import devices, progress, status
+from ..overrides.fingerprint import is_custom
 from ..overrides.selection import Selector, State
 from ..report import Report
 from . import fastest, host, keys, precompiled, store, variants, workers
@@ -62,17 +63,11 @@ def compile_graph(
     first, records = records, None
     if not first:
         return made.entry()
-    targets = (
-        str(node.target) for module in graphs_in(graph) for node in module.graph.nodes if _is_custom(node.target)
-    )
+    called = (node.target for module in graphs_in(graph) for node in module.graph.nodes)
+    ops = (each for each in called if isinstance(each, torch._ops.OpOverload | torch._ops.OpOverloadPacket))
+    targets = map(str, filter(is_custom, ops))
     record = precompiled.Record.of(request, first[0], made.mutated if made.overlaps else (), tuple(sorted({*targets})))
     return precompiled.offer(graph, made.entry(), record)
-
-
-def _is_custom(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not str(target).startswith(
-        "aten."
-    )
 
 
 def _key(

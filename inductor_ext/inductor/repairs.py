@@ -1,6 +1,7 @@
 """Corrections to Inductor's lowering, where it would give wrong numbers. They last for one compile."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -8,6 +9,7 @@ from unittest import mock
 import torch
 from torch._higher_order_ops import effects
 from torch._inductor import ir, lowering
+from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.virtualized import V
 
@@ -58,9 +60,42 @@ def _zero_times_integers_only(add_patterns: Callable[[Any], None]) -> Callable[[
     return repaired
 
 
+def _signed_zero(constant: Callable[..., str]) -> Callable[..., str]:
+    """Older releases of Triton drop the sign of a constant zero."""
+
+    def repaired(value: Any, dtype: torch.dtype, shape: Any) -> str:
+        if not (dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0):
+            return constant(value, dtype, shape)
+        zero = f"tl.full({shape}, {-(2**31)}, tl.int32).to(tl.float32, bitcast=True)"
+        return f"{zero}.to(({constant(0, dtype, shape)}).dtype)"
+
+    return repaired
+
+
+def _sign_bit(x: str) -> str:
+    """Older releases compare a float64 with zero."""
+    return f"(libdevice.signbit({x}) != 0) if ({x}).dtype.is_fp32() or ({x}).dtype.is_fp64() else {x} < 0"
+
+
+def _with_inputs(symbols: Callable[..., Any]) -> Callable[..., Any]:
+    """A template that reads at a data-dependent offset must run after that offset is known."""
+
+    def repaired(template: Any, unbacked_only: bool = False) -> Any:
+        views = (each for each in template.inputs if isinstance(each, ir.ReinterpretView))
+        return symbols(template, unbacked_only).union(*(each.get_free_symbol_uses(unbacked_only) for each in views))
+
+    return repaired
+
+
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
+    template = ir.TritonTemplateBuffer
     with (
+        mock.patch.object(template, "get_free_symbol_uses", _with_inputs(template.get_free_symbol_uses)),
+        mock.patch.object(
+            TritonOverrides, "_shaped_constant", staticmethod(_signed_zero(TritonOverrides._shaped_constant))
+        ),
+        mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
         _only_this_thread_traces(),
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
         # A descriptor that is used again would hide what was written to its tensor meanwhile.

@@ -82,7 +82,7 @@ class Fingerprint:
             case torch.Tensor():
                 return self._tensor(value), depth
             case torch._ops.OpOverloadPacket():
-                return [getattr(value, name) for name in value.overloads()] if _is_custom(value) else (
+                return [getattr(value, name) for name in value.overloads()] if is_custom(value) else (
                     str(value),
                 ), depth
             case torch.library.CustomOpDef():
@@ -151,7 +151,7 @@ class Fingerprint:
     def _op(self, op: Any) -> Iterator[Any]:
         """Everything about a custom op that tracing bakes into a graph."""
         yield str(op._schema)
-        if not _is_custom(op):
+        if not is_custom(op):
             return
         name = op._schema.name
         entry = torch._library.simple_registry.singleton.find(op.name())
@@ -179,5 +179,5 @@ def _member(module: Any, name: str) -> Any:
     return vars(module).get(name)
 
 
-def _is_custom(op: Any) -> bool:
-    return not str(op).startswith(("aten.", "prims.", "inductor_ext."))
+def is_custom(op: Any) -> bool:
+    return not str(op).startswith(("aten.", "prims.", "inductor_ext.", "_c10d_functional", "_dtensor."))

@@ -74,10 +74,9 @@ class Decode(torch.nn.Module):
 
     def forward(self, token: torch.Tensor) -> torch.Tensor:
         for index, layer in enumerate(self.cache.layers):
-            if torch.compiler.is_exporting():
-                vars(layer).update(
-                    {name: getattr(self, f"{name}{index}") for name in ("keys", "values", "cumulative_length")}
-                )
+            if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+                for name in ("keys", "values", "cumulative_length"):
+                    setattr(layer, name, getattr(self, f"{name}{index}"))
             layer.cumulative_length.fill_(self.position)
         return self.model(token, past_key_values=self.cache, use_cache=True).logits
 

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .inductor import anticipation
+
 if TYPE_CHECKING:
     from torch.fx import GraphModule
+
+anticipation.install()
 
 
 def backend(

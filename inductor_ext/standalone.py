@@ -125,7 +125,7 @@ class Model:
         inputs = (_DLTensor * len(capsules))(*map(_described, capsules))
         outputs = (_Pointer * len(self.signature.outputs))()
         archive.checked(self._run(self.instance.handle, inputs, len(inputs), outputs, len(outputs), stream))
-        return [each and Tensor(self, each, stream) for each in outputs]
+        return [Tensor(self, each, stream) if each else None for each in outputs]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self.run(self.signature.tensors(args, kwargs))

@@ -51,7 +51,7 @@ def _spare(root: Path) -> Path:
     """Stands in for a folder that cannot be written, until the process ends."""
     log.warning("inductor_ext cannot use the cache folder %s, so the next process will compile again", root)
     folder, owner = tempfile.mkdtemp(prefix="inductor_ext-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     _spares[root] = Path(folder)
     return _spares[root]
 

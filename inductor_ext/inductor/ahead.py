@@ -21,7 +21,7 @@ from ..codegen.lifetimes import is_library_op
 from ..errors import OptionError, PackageError
 from ..overrides.selection import Selector
 from ..report import Report
-from . import calling, cpu_kernels, exported, fastest, shortcuts, sizes, targets
+from . import calling, cpu_kernels, exported, fastest, repairs, shortcuts, sizes, targets
 from .builtin import templates
 from .compile import trace
 from .graphs import GraphCompiler, Printed
@@ -44,7 +44,8 @@ def _size_checks(model: exported.Restated, inputs: Sequence[str]) -> tuple[list[
     """Steps that find each dynamic size from the inputs, and check all of their sizes. Also the sizes, by name."""
     steps: list[p.Step] = []
     known: dict[str, Any] = {}
-    dims = []
+    dims: list[tuple[str, Any, sympy.Symbol]] = []
+    limits: tuple[expr.Expr, ...]
     for storage, (name, tensor) in zip(inputs, model.tensors, strict=False):
         for dim, size in enumerate(tensor.shape):
             found = expr.symbol(f"size{len(dims)}")
@@ -76,11 +77,11 @@ def _size_checks(model: exported.Restated, inputs: Sequence[str]) -> tuple[list[
         steps.append(p.Check(fits, f"{label} should be {wanted}, but is {{}}", (*limits, found)))
     for guard in dict.fromkeys(each.expr for each in model.mode.shape_env.guards):
         if guard.free_symbols and guard.free_symbols <= origins.keys():
-            symbols = sorted(guard.free_symbols, key=str)
-            found_text = ", ".join(f"{each} ({origins[each]}) is {{}}" for each in symbols)
+            named = sorted(guard.free_symbols, key=str)
+            found_text = ", ".join(f"{each} ({origins[each]}) is {{}}" for each in named)
             message = f"the package was built for sizes with {guard}, but {found_text}"
             condition = sizes.convert(guard, lambda each: known[each.name])
-            steps.append(p.Check(condition, message, tuple(known[each.name] for each in symbols)))
+            steps.append(p.Check(condition, message, tuple(known[each.name] for each in named)))
     return steps, known
 
 
@@ -93,8 +94,8 @@ def _checked(program: p.Program, model: exported.Restated) -> p.Program:
     def changed(step: p.Step) -> p.Step:
         if isinstance(step, p.Read) and step.source.storage in given:
             return p.Let(step.symbol, known[given[step.source.storage]])
-        if is_library_op(step) and program.gpus:
-            return dataclasses.replace(step, kind=p.OpKind.NATIVE)  # type: ignore[call-arg]
+        if isinstance(step, p.Op) and is_library_op(step) and program.gpus:
+            return dataclasses.replace(step, kind=p.OpKind.NATIVE)
         return p.map_bodies(step, lambda body: tuple(map(changed, body)))
 
     hints = [size if isinstance(size, int) else size.node.hint for _, tensor in model.tensors for size in tensor.shape]
@@ -126,7 +127,7 @@ def _without_libraries(target: targets.Target, standalone: bool) -> Iterator[Non
         if standalone:
             lacking |= {"convolution", "matmul"} if target.is_amd else {"convolution"}
             apart = {aten.addmm.default: _bias_apart(aten.mm), aten.baddbmm.default: _bias_apart(aten.bmm)}
-            stack.enter_context(mock.patch.dict(lowering.lowerings, apart))
+            stack.enter_context(repairs.lowered_by(apart))
         if lacking:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             stack.enter_context(config.patch(pattern_matcher=False))  # which would put attention together again
@@ -153,7 +154,8 @@ def compile_model(
     state = request.state()
     if fastest.is_asked_for(state):
         raise OptionError("a package is not timed: find the fastest with explain, and name it in override_order")
-    selector, found = Selector(state), []
+    selector = Selector(state)
+    found: list[Any] = []
     request.start(selector)
     compiler = GraphCompiler(selector, Report(), portable=True)
 

@@ -73,8 +73,8 @@ class Deferred(OutputCode):
     def __call__(self, inputs: list[Any]) -> Any:
         if self.code is None:
             with torch._dynamo.convert_frame.compile_lock:
-                if self.compile_now:
-                    self.code, self.compile_now = self.compile_now(), None
+                if compile_now := self.compile_now:
+                    self.code, self.compile_now = compile_now(), None
                     then, self.then = self.then, None
                     if then:
                         then()

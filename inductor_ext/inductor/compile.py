@@ -25,6 +25,7 @@ from ..report import Report
 from ..wrappers import build
 from ..wrappers.cache import digest
 from . import blocks, builtin, calling, cpu_kernels, delegation, patterns, repairs, repeats, shortcuts, store, workers
+from .anticipation import uncollected
 from .artifact import Code, Deferred
 from .builtin import rewrites
 from .graphs import GraphCompiler, publish
@@ -261,6 +262,7 @@ class Compilation:
         def compile_now() -> Any:
             with (
                 compile_lock,
+                uncollected(),
                 progress.shown("lowering"),
                 torch._guards.tracing(context),
                 mock.patch.object(context, "fw_metadata", metadata),

@@ -55,7 +55,7 @@ def _header(cache: Cache, flags: _Flags) -> Path:
     """The prefix, with its precompiled form beside it."""
     name = f"prefix-{flags.key}.h"
     header = cache.text(name, _PREFIX)
-    arguments = [*flags.compiling, "-x", "c++-header", header]
+    arguments: list[str | Path] = [*flags.compiling, "-x", "c++-header", header]
     precompiled = cache.file(f"{name}.gch", lambda output: build.run_compiler([*arguments, "-o", output]), slow=True)
     return Cache(precompiled.parent).text(name, _PREFIX)
 
@@ -96,8 +96,10 @@ class Objects:
     def _build(self, cache: Cache, unit: str, header: concurrent.futures.Future[Path]) -> Path:
         def make(output: Path) -> None:
             output.with_name("kernels.cpp").write_text(unit)
-            arguments = [*self.flags.compiling, "-include", header.result(), "-c", "kernels.cpp", "-o", output]
-            build.run_compiler(arguments, folder=output.parent)
+            build.run_compiler(
+                [*self.flags.compiling, "-include", header.result(), "-c", "kernels.cpp", "-o", output],
+                folder=output.parent,
+            )
 
         return cache.file(f"kernels-{digest(self.flags.key, unit)}.o", make)
 

@@ -1,10 +1,8 @@
 """Answers Dynamo: from the cache if it can, and otherwise by loading the compiler."""
 
-import contextlib
-import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from ..overrides.fingerprint import is_custom
 from ..overrides.selection import Selector, State
 from ..report import Report
 from . import fastest, host, keys, precompiled, store, variants, workers
+from .anticipation import uncollected
 from .request import Request
 from .values import graphs_in
 
@@ -29,18 +28,7 @@ def _devices(graph: GraphModule) -> frozenset[str]:
     return frozenset(value.device.type for value in values if isinstance(value, torch.Tensor))
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """A full collection walks all that torch and the model have imported, and a compile would set off several."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 100_000) if thresholds[0] else 0, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_uncollected()
+@uncollected()
 def compile_graph(
     graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]
 ) -> Function:

@@ -27,7 +27,7 @@ def _build_adapter(cache: Cache) -> Path:
     root = Path(torch.__file__).parent
     headers = [f"-isystem{root / 'include'}", f"-isystem{sysconfig.get_path('include')}"]
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl"]
-    flags = ["-std=c++20", "-O1", "-DNDEBUG", "-w", *headers, *libraries]
+    flags = ["-std=c++20", "-O1", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-w", *headers, *libraries]
     versions = (torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"))
     return build.build_once(
         cache, "adapter.so", _ADAPTER / "module.cpp", flags, build.sources_digest(_ADAPTER), *versions

@@ -100,7 +100,8 @@ def _without_idle_expects(steps: tuple[p.Step, ...], outputs: tuple[Any, ...]) -
     views = p.views_in((*others, outputs))
     needed = {view.storage for view in views if not view.whole}
     returned = {view.storage for view in p.views_in(outputs)}
-    made = {name for step in others for name in p.bound_by(step)}
+    described = (step for step in others if not (isinstance(step, p.Op) and "unique" in step.name))
+    made = {name for step in described for name in p.bound_by(step)}
 
     def keep(step: p.Step) -> bool:
         if not isinstance(step, p.Expect) or step.view.storage in needed:

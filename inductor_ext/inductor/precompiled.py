@@ -95,7 +95,7 @@ class _Backend(BackendCacheArtifact[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Dynamo compiles anew if it cannot unpickle an entry. It does not recover from a later error."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         self.content.check()
 
     def after_deserialization(self) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -12,6 +12,44 @@ from torch._inductor import ir, lowering
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.virtualized import V
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def lowered_by(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, this keeps the lowerings that are registered meanwhile."""
+    usual = {op: lowering.lowerings[op] for op in replacements}
+    lowering.lowerings.update(replacements)
+    try:
+        yield
+    finally:
+        lowering.lowerings.update(usual)
+
+
+def _is_irregular(pool: Mapping[str, Any]) -> bool:
+    """Inductor divides a window that reaches past the padding by its full size. It also wants each size spelled out."""
+    overhangs = pool["ceil_mode"] and pool.get("count_include_pad") and pool.get("divisor_override") is None
+    return overhangs or any(len(pool.get(name, ())) == 1 for name in ("kernel_size", "stride", "padding", "dilation"))
+
+
+# The calls that go to eager's kernel instead.
+_MISLOWERED: dict[Any, Callable[[Mapping[str, Any]], bool]] = {
+    aten.avg_pool2d_backward.default: _is_irregular,
+    aten.avg_pool3d_backward.default: _is_irregular,
+    aten.max_pool2d_with_indices_backward.default: lambda pool: _is_irregular(pool) or not pool["stride"],
+    aten.fractional_max_pool3d.default: lambda _: True,  # Inductor takes the random samples in the wrong order
+}
+
+
+def _guarded(op: Any) -> Callable[..., Any]:
+    usual, eager = lowering.lowerings[op], lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def repaired(*args: Any, **kwargs: Any) -> Any:
+        named = {formal.name: value for formal, value in zip(op._schema.arguments, args, strict=False)} | kwargs
+        return (eager if _MISLOWERED[op](named) else usual)(*args, **kwargs)
+
+    return repaired
 
 
 def _readers_first(create: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,6 +134,7 @@ def applied() -> Iterator[None]:
             TritonOverrides, "_shaped_constant", staticmethod(_signed_zero(TritonOverrides._shaped_constant))
         ),
         mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
+        lowered_by({op: _guarded(op) for op in _MISLOWERED}),
         _only_this_thread_traces(),
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
         # A descriptor that is used again would hide what was written to its tensor meanwhile.
@@ -107,7 +146,7 @@ def applied() -> Iterator[None]:
 
 @contextlib.contextmanager
 def while_tracing() -> Iterator[None]:
-    check = torch.ops.aten._linalg_check_errors.default  # older releases take it for dead code
+    check = aten._linalg_check_errors.default  # older releases take it for dead code
     with contextlib.ExitStack() as stack:
         stack.enter_context(_only_this_thread_traces())
         add_patterns = _zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns)

@@ -201,7 +201,8 @@ def _groups(graph: Graph) -> Iterator[list[_Run]]:
 
 
 def _block(module: GraphModule, run: _Run, symbols: Sequence[Node], results: Sequence[int]) -> Block:
-    graph, copies = Graph(), {}
+    graph = Graph()
+    copies: dict[Node, Node] = {}
     inputs = [*run.inputs, *symbols]
     for index, node in enumerate(inputs):
         formal = graph.placeholder(f"input{index}")

@@ -58,9 +58,7 @@ def _on_scratch(launch: p.Launch, builder: Builder) -> tuple[p.Launch, int]:
         if not isinstance(value, p.View):
             return expr.evaluate(value, builder.hints)
         start, end = end, end + expr.round_up(_extent(value, builder.storages, builder.hints), ALIGNMENT)
-        return p.View(
-            "memory", value.dtype, *(tuple(map(placed, each)) for each in (value.sizes, value.strides)), start
-        )
+        return p.View("memory", value.dtype, tuple(map(placed, value.sizes)), tuple(map(placed, value.strides)), start)
 
     return p.Launch(launch.kernel, tuple(map(placed, launch.args)), tuple(map(placed, launch.grid))), end
 

@@ -56,7 +56,8 @@ struct Tensor {
   Tensor bytes() const { return {owner, data, kByte, device, {nbytes()}, {1}}; }
 
   bool overlaps(const Tensor& other) const {
-    return device == other.device && nbytes() && other.nbytes() && data < other.data + other.nbytes() && other.data < data + nbytes();
+    return device == other.device && nbytes() && other.nbytes() && data < other.data + other.nbytes() &&
+           other.data < data + nbytes();
   }
 
   bool has_strides(const std::vector<Word>& wanted) const {
@@ -87,7 +88,8 @@ struct Value {
 inline void* symbol(const char* library, const char* name) {
   void* handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
   void* found = handle ? dlsym(handle, name) : nullptr;
-  if (!found) throw std::runtime_error(std::string("this package needs ") + name + " from " + library + ": " + dlerror());
+  if (!found)
+    throw std::runtime_error(std::string("this package needs ") + name + " from " + library + ": " + dlerror());
   return found;
 }
 
@@ -116,7 +118,8 @@ inline Tensor allocate_bytes(Word bytes, int device) {
 }
 
 inline Tensor contiguous_copy(const Tensor& source, int device) {
-  Tensor copy = backend::allocate({nullptr, nullptr, source.dtype, device, source.sizes, contiguous_strides(source.sizes)});
+  Tensor copy =
+      backend::allocate({nullptr, nullptr, source.dtype, device, source.sizes, contiguous_strides(source.sizes)});
   backend::copy(copy, source);
   return copy;
 }

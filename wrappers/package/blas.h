@@ -19,7 +19,8 @@ class Blas {
     Operand result(out);
     if (result.transposed) return multiply(turned(b), turned(a), turned(out));
     if (!result.stride) {
-      Tensor dense = backend::allocate({nullptr, nullptr, out.dtype, out.device, out.sizes, contiguous_strides(out.sizes)});
+      Tensor dense =
+          backend::allocate({nullptr, nullptr, out.dtype, out.device, out.sizes, contiguous_strides(out.sizes)});
       multiply(a, b, dense);
       return backend::copy(out, dense);
     }
@@ -32,11 +33,13 @@ class Blas {
     int compute = wide ? kCompute64 : type == 0 && package.tf32 ? kComputeTf32 : kCompute32;
     static const float singles[] = {1, 0};
     static const double doubles[] = {1, 0};
-    const void *one = wide ? static_cast<const void*>(doubles) : singles, *zero = wide ? static_cast<const void*>(doubles + 1) : singles + 1;
+    const void *one = wide ? static_cast<const void*>(doubles) : singles,
+               *zero = wide ? static_cast<const void*>(doubles + 1) : singles + 1;
     std::lock_guard lock(blas.mutex_);
-    check(blas.gemm_(blas.handle(), first.transposed, second.transposed, out.sizes[column], out.sizes[row], a.sizes[column], one,
-                     b.data, type, first.stride, row ? b.strides[0] : 0, a.data, type, second.stride, row ? a.strides[0] : 0, zero,
-                     out.data, type, result.stride, row ? out.strides[0] : 0, row ? out.sizes[0] : 1, compute, -1));
+    check(blas.gemm_(blas.handle(), first.transposed, second.transposed, out.sizes[column], out.sizes[row],
+                     a.sizes[column], one, b.data, type, first.stride, row ? b.strides[0] : 0, a.data, type,
+                     second.stride, row ? a.strides[0] : 0, zero, out.data, type, result.stride,
+                     row ? out.strides[0] : 0, row ? out.sizes[0] : 1, compute, -1));
   }
 
  private:
@@ -69,7 +72,8 @@ class Blas {
 
   template <class Function>
   static Function look_up(const char* name) {
-    return reinterpret_cast<Function>(symbol(dlopen("libcublas.so.13", RTLD_LAZY) ? "libcublas.so.13" : "libcublas.so.12", name));
+    return reinterpret_cast<Function>(
+        symbol(dlopen("libcublas.so.13", RTLD_LAZY) ? "libcublas.so.13" : "libcublas.so.12", name));
   }
 
   // A handle has a workspace, which two streams must not share.
@@ -82,8 +86,9 @@ class Blas {
     return found;
   }
 
-  int (*gemm_)(void*, int, int, Word, Word, Word, const void*, const void*, int, Word, Word, const void*, int, Word, Word,
-               const void*, void*, int, Word, Word, Word, int, int) = look_up<decltype(gemm_)>("cublasGemmStridedBatchedEx_64");
+  int (*gemm_)(void*, int, int, Word, Word, Word, const void*, const void*, int, Word, Word, const void*, int, Word,
+               Word, const void*, void*, int, Word, Word, Word, int,
+               int) = look_up<decltype(gemm_)>("cublasGemmStridedBatchedEx_64");
   std::mutex mutex_;
   std::map<std::pair<int, void*>, void*> handles_;
 };

@@ -8,7 +8,9 @@
 namespace ix {
 
 inline std::string device_name(int device) {
-  return device >= 0 ? "cuda:" + std::to_string(device) : device == kOtherDevice || device == kMeta ? "another device" : "cpu";
+  return device >= 0                                 ? "cuda:" + std::to_string(device)
+         : device == kOtherDevice || device == kMeta ? "another device"
+                                                     : "cpu";
 }
 
 inline std::string layout_name(const Tensor& tensor) {
@@ -22,11 +24,14 @@ inline int placed(Word device) { return device >= 0 ? place.index : device; }
 
 class PackageHost final : public Host {
  public:
-  explicit PackageHost(const std::vector<const CallInfo*>& calls) : data(ix_program.slots), calls_(calls), slots_(ix_program.slots) {}
+  explicit PackageHost(const std::vector<const CallInfo*>& calls)
+      : data(ix_program.slots), calls_(calls), slots_(ix_program.slots) {}
 
   void borrow(int slot, const Value& value) { hold(slot, {std::shared_ptr<void>(), &value}); }
 
-  void allocate(int slot, Word bytes, int device) override { hold(slot, Value::of(allocate_bytes(bytes, placed(device)))); }
+  void allocate(int slot, Word bytes, int device) override {
+    hold(slot, Value::of(allocate_bytes(bytes, placed(device))));
+  }
 
   void release(int slot) override { slots_[slot].reset(); }
 
@@ -35,13 +40,16 @@ class PackageHost final : public Host {
     Word slot = words[0], rank = words[5];
     const Word *sizes = words + 6, *strides = sizes + rank;
     const Tensor& actual = slots_[slot]->tensor;
-    bool fits = slots_[slot]->tag == kTensor && actual.dtype == words[2] && std::max(actual.device, kCpu) == std::max(placed(words[3]), kCpu) &&
+    bool fits = slots_[slot]->tag == kTensor && actual.dtype == words[2] &&
+                std::max(actual.device, kCpu) == std::max(placed(words[3]), kCpu) &&
                 std::equal(sizes, strides, actual.sizes.begin(), actual.sizes.end());
     bool same_strides = fits;
-    for (Word dim = 0; fits && dim < rank; ++dim) same_strides &= sizes[dim] <= 1 || actual.strides[dim] == strides[dim];
+    for (Word dim = 0; fits && dim < rank; ++dim)
+      same_strides &= sizes[dim] <= 1 || actual.strides[dim] == strides[dim];
     if (same_strides && !(aligned && reinterpret_cast<Word>(actual.data) % 16)) return;
     Tensor wanted{nullptr, nullptr, int(words[2]), placed(words[3]), {sizes, strides}, {strides, strides + rank}};
-    if (!fits) throw std::runtime_error(label + (" should be " + layout_name(wanted)) + ", but is " + layout_name(actual));
+    if (!fits)
+      throw std::runtime_error(label + (" should be " + layout_name(wanted)) + ", but is " + layout_name(actual));
     if (!actual.nbytes()) return;
     wanted = backend::allocate(wanted);
     same_strides ? backend::copy(wanted.bytes(), actual.bytes()) : backend::copy(wanted, actual);
@@ -93,7 +101,9 @@ class PackageHost final : public Host {
     }
   }
 
-  [[noreturn]] void fail(const char* message, int count, const Word* values) override { fail_check(message, count, values); }
+  [[noreturn]] void fail(const char* message, int count, const Word* values) override {
+    fail_check(message, count, values);
+  }
 
   std::vector<char*> data;
   std::vector<Value> outputs;  // tensors, or none
@@ -110,7 +120,12 @@ class PackageHost final : public Host {
     words = strides + view[5];
     const auto& held = slots_[view[0]];
     if (view[4]) return *held;
-    return Value::of({held ? held->tensor.owner : nullptr, data[view[0]] + view[1], int(view[2]), placed(view[3]), {sizes, strides}, {strides, words}});
+    return Value::of({held ? held->tensor.owner : nullptr,
+                      data[view[0]] + view[1],
+                      int(view[2]),
+                      placed(view[3]),
+                      {sizes, strides},
+                      {strides, words}});
   }
 
   Value value(const Word*& words) {
@@ -137,7 +152,10 @@ class PackageHost final : public Host {
 
   static Value as_tensor(Value number) {
     if (number.tag == kTensor || number.tag == kNone) return number;
-    Tensor tensor = backend::allocate({nullptr, nullptr, number.tag == kFloat ? kFloat64 : number.tag == kBool ? kBoolean : kInt64});
+    Tensor tensor = backend::allocate({nullptr, nullptr,
+                                       number.tag == kFloat  ? kFloat64
+                                       : number.tag == kBool ? kBoolean
+                                                             : kInt64});
     std::memcpy(tensor.data, &number.word, tensor.itemsize());
     return Value::of(std::move(tensor));
   }
@@ -164,7 +182,8 @@ class PackageHost final : public Host {
       }
       case kFloat16: {
         Word exponent = bits >> 10 & 31, fraction = bits & 1023;
-        double size = exponent == 31 ? (fraction ? __builtin_nan("") : __builtin_inf()) : __builtin_ldexp(fraction + 1024 * !!exponent, std::max<Word>(exponent, 1) - 25);
+        double size = exponent == 31 ? (fraction ? __builtin_nan("") : __builtin_inf())
+                                     : __builtin_ldexp(fraction + 1024 * !!exponent, std::max<Word>(exponent, 1) - 25);
         return {kFloat, fp64_bits(bits >> 15 ? -size : size)};
       }
     }

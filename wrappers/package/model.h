@@ -44,7 +44,8 @@ class Model {
   // Directs this thread's work to the model's device.
   class Scope {
    public:
-    Scope(const Model& model, void* stream) : outer_(std::exchange(place, {model.gpu_, model.program_.device, stream})) {
+    Scope(const Model& model, void* stream)
+        : outer_(std::exchange(place, {model.gpu_, model.program_.device, stream})) {
       try {
         if (place.gpu) device_ = place.gpu->enter();
         backend_ = backend::enter();
@@ -74,7 +75,12 @@ class Model {
     for (const ConstantInfo& info : package.constants) {
       const Tensor& storage = storages[info.storage];
       const Word* strides = info.layout + info.rank;
-      active_.push_back(Value::of({storage.owner, storage.data + info.offset, info.dtype, storage.device, {info.layout, strides}, {strides, strides + info.rank}}));
+      active_.push_back(Value::of({storage.owner,
+                                   storage.data + info.offset,
+                                   info.dtype,
+                                   storage.device,
+                                   {info.layout, strides},
+                                   {strides, strides + info.rank}}));
     }
     borrowed_.resize(active_.size());
   }
@@ -121,11 +127,13 @@ class Model {
       if (info == package.names.end()) throw std::runtime_error("the model has no constant " + name);
       const Tensor& old = active_[info->constant].tensor;
       if (tensor.dtype != old.dtype || tensor.sizes != old.sizes || (borrowed && tensor.device != old.device))
-        throw std::runtime_error("constant " + name + " should be " + layout_name(old) + ", but is " + layout_name(tensor));
+        throw std::runtime_error("constant " + name + " should be " + layout_name(old) + ", but is " +
+                                 layout_name(tensor));
       changes[info->constant] = &tensor;
     }
     for (const NameInfo& info : package.names) {
-      if (complete && !changes.count(info.constant)) throw std::runtime_error(std::string("constant ") + info.name + " is missing");
+      if (complete && !changes.count(info.constant))
+        throw std::runtime_error(std::string("constant ") + info.name + " is missing");
     }
     wait();
     if (inactive && inactive_.empty()) {
@@ -171,7 +179,8 @@ class Model {
     try {
       kernels_.reset(ix_load(platform, program_));
     } catch (const std::exception& error) {
-      throw std::runtime_error(std::string("this package is for ") + package.target + ", and this GPU cannot load it: " + error.what());
+      throw std::runtime_error(std::string("this package is for ") + package.target +
+                               ", and this GPU cannot load it: " + error.what());
     }
   }
 
@@ -182,19 +191,22 @@ class Model {
   // The Program checks the sizes.
   void check(const std::vector<Value>& inputs) const {
     if (inputs.size() != static_cast<size_t>(package.inputs.size))
-      throw std::runtime_error("the model takes " + std::to_string(package.inputs.size) + " tensors, not " + std::to_string(inputs.size()));
+      throw std::runtime_error("the model takes " + std::to_string(package.inputs.size) + " tensors, not " +
+                               std::to_string(inputs.size()));
     for (size_t index = 0; index < inputs.size(); ++index) {
       const InputInfo& info = package.inputs.data[index];
       const Tensor& tensor = inputs[index].tensor;
       auto fail = [&](const std::string& what) { throw std::runtime_error(std::string("input ") + info.name + what); };
       if (inputs[index].tag != kTensor) fail(" should be a dense tensor with memory of its own");
-      if (tensor.dtype != info.dtype || tensor.device != placed(info.device) || tensor.sizes.size() != size_t(info.rank)) {
+      if (tensor.dtype != info.dtype || tensor.device != placed(info.device) ||
+          tensor.sizes.size() != size_t(info.rank)) {
         fail(" should be " + std::string(describe(info.dtype).name) + " of rank " + std::to_string(info.rank) + " on " +
              device_name(placed(info.device)) + ", but is " + layout_name(tensor));
       }
       for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
         if (tensor.sizes[dim] > 1 && tensor.strides[dim] < 0) fail(" has a negative stride");
-        if (tensor.sizes[dim] > 1 && tensor.strides[dim] == 0 && info.mutated) fail(" is written, so it cannot be expanded");
+        if (tensor.sizes[dim] > 1 && tensor.strides[dim] == 0 && info.mutated)
+          fail(" is written, so it cannot be expanded");
       }
       for (size_t other = 0; info.mutated && other < inputs.size(); ++other) {
         if (other != index && tensor.overlaps(inputs[other].tensor))

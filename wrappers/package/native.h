@@ -27,13 +27,15 @@ class PackageNativeCall final : public ix_native::detail::NativeCall {
     entry(packed[0].text)(call, packed[2].word);
     std::vector<Value>& results = call.results_;
     for (Tensor& each : call.written_) results.push_back(Value::of(std::move(each)));
-    if (3 * results.size() != packed[8].items.size()) throw std::runtime_error(label + " returns another number of tensors");
+    if (3 * results.size() != packed[8].items.size())
+      throw std::runtime_error(label + " returns another number of tensors");
     return {{kList, 0, nullptr, {}, std::move(results)}};  // whose layouts the Program checks
   }
 
   void* allocate(ix_native::TensorView& wanted, bool zeroed) override {
     std::vector<Word> sizes(wanted.sizes, wanted.sizes + wanted.rank);
-    Tensor& tensor = owned_.emplace_back(backend::allocate({nullptr, nullptr, int(wanted.dtype), wanted.device, sizes, contiguous_strides(sizes)}));
+    Tensor& tensor = owned_.emplace_back(
+        backend::allocate({nullptr, nullptr, int(wanted.dtype), wanted.device, sizes, contiguous_strides(sizes)}));
     if (zeroed && tensor.device >= 0) place.gpu->zero(tensor.data, tensor.nbytes(), place.stream);
     if (zeroed && tensor.device < 0) std::fill_n(tensor.data, tensor.nbytes(), 0);
     wanted = view(tensor);
@@ -75,7 +77,12 @@ class PackageNativeCall final : public ix_native::detail::NativeCall {
   }
 
   static ix_native::TensorView view(const Tensor& tensor) {
-    return {tensor.data, ix_native::DType(tensor.dtype), std::max(tensor.device, kCpu), int32_t(tensor.sizes.size()), tensor.sizes.data(), tensor.strides.data()};
+    return {tensor.data,
+            ix_native::DType(tensor.dtype),
+            std::max(tensor.device, kCpu),
+            int32_t(tensor.sizes.size()),
+            tensor.sizes.data(),
+            tensor.strides.data()};
   }
 
   // The file stays open, because the loader knows a library by its path.
@@ -87,7 +94,8 @@ class PackageNativeCall final : public ix_native::detail::NativeCall {
     for (const NativeInfo& info : package.natives) {
       if (found || info.key != key) continue;
       int file = memfd_create("inductor_ext native kernel", MFD_CLOEXEC);
-      if (file < 0 || write(file, info.image, info.image_size) != info.image_size) throw std::runtime_error("a native kernel cannot be unpacked");
+      if (file < 0 || write(file, info.image, info.image_size) != info.image_size)
+        throw std::runtime_error("a native kernel cannot be unpacked");
       found = reinterpret_cast<Entry>(symbol(("/proc/self/fd/" + std::to_string(file)).c_str(), "ix_kernel"));
     }
     return found;

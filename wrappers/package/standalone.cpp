@@ -14,12 +14,16 @@ int32_t gpu_type() { return std::strncmp(package.target, "gfx", 3) ? kDLCUDA : k
 Tensor borrowed(const DLTensor& given) {
   Tensor tensor{nullptr, static_cast<char*>(given.data) + given.byte_offset, -1};
   for (int dtype = 0; dtype < 64 && given.dtype.lanes == 1; ++dtype) {
-    if (describe(dtype).dlpack_code == given.dtype.code && 8 * describe(dtype).itemsize == given.dtype.bits) tensor.dtype = dtype;
+    if (describe(dtype).dlpack_code == given.dtype.code && 8 * describe(dtype).itemsize == given.dtype.bits)
+      tensor.dtype = dtype;
   }
   int32_t type = given.device.device_type;
-  tensor.device = type == gpu_type() ? given.device.device_id : type == kDLCPU || type == kDLCUDAHost ? kCpu : kOtherDevice;
+  tensor.device = type == gpu_type()                      ? given.device.device_id
+                  : type == kDLCPU || type == kDLCUDAHost ? kCpu
+                                                          : kOtherDevice;
   tensor.sizes.assign(given.shape, given.shape + given.ndim);
-  tensor.strides = given.strides ? std::vector<Word>(given.strides, given.strides + given.ndim) : contiguous_strides(tensor.sizes);
+  tensor.strides =
+      given.strides ? std::vector<Word>(given.strides, given.strides + given.ndim) : contiguous_strides(tensor.sizes);
   return tensor;
 }
 
@@ -32,13 +36,18 @@ DLManagedTensorVersioned* managed(const Tensor& source) {
   Tensor& tensor = made->tensor;
   DType dtype = describe(tensor.dtype);
   made->deleter = [](DLManagedTensorVersioned* each) { delete static_cast<Managed*>(each); };
-  made->dl_tensor = {tensor.data, {tensor.device >= 0 ? gpu_type() : kDLCPU, std::max(tensor.device, 0)}, int32_t(tensor.sizes.size()),
-                     {uint8_t(dtype.dlpack_code), uint8_t(8 * dtype.itemsize), 1}, tensor.sizes.data(), tensor.strides.data()};
+  made->dl_tensor = {tensor.data,
+                     {tensor.device >= 0 ? gpu_type() : kDLCPU, std::max(tensor.device, 0)},
+                     int32_t(tensor.sizes.size()),
+                     {uint8_t(dtype.dlpack_code), uint8_t(8 * dtype.itemsize), 1},
+                     tensor.sizes.data(),
+                     tensor.strides.data()};
   return made;
 }
 
 bool is_dense(const Tensor& tensor) {
-  return tensor.nbytes() == std::accumulate(tensor.sizes.begin(), tensor.sizes.end(), tensor.itemsize(), std::multiplies<>());
+  return tensor.nbytes() ==
+         std::accumulate(tensor.sizes.begin(), tensor.sizes.end(), tensor.itemsize(), std::multiplies<>());
 }
 
 void move(const Tensor& target, const Tensor& source) {
@@ -58,7 +67,8 @@ Tensor mirrored(const Tensor& tensor, bool with_contents) {
 void copy_elements(const Tensor& target, const Tensor& source, size_t dim, char* to, const char* from, Word width) {
   if (dim == target.sizes.size()) return void(std::memcpy(to, from, width));
   for (Word at = 0; at < target.sizes[dim]; ++at) {
-    copy_elements(target, source, dim + 1, to + at * target.strides[dim] * width, from + at * source.strides[dim] * width, width);
+    copy_elements(target, source, dim + 1, to + at * target.strides[dim] * width,
+                  from + at * source.strides[dim] * width, width);
   }
 }
 
@@ -66,7 +76,8 @@ void copy_elements(const Tensor& target, const Tensor& source, size_t dim, char*
 void draw(Word low, Word high, const Tensor& out) {
   static thread_local std::mt19937_64 engine{std::random_device()()};
   Tensor seeds = mirrored(out, false);
-  std::generate_n(reinterpret_cast<Word*>(seeds.data), seeds.nbytes() / sizeof(Word), [&] { return std::uniform_int_distribution<Word>(low, high - 1)(engine); });
+  std::generate_n(reinterpret_cast<Word*>(seeds.data), seeds.nbytes() / sizeof(Word),
+                  [&] { return std::uniform_int_distribution<Word>(low, high - 1)(engine); });
   move(out, seeds);
 }
 
@@ -104,9 +115,11 @@ std::vector<Value> backend::call(const CallInfo& info, std::vector<Value>& argum
 
 std::shared_ptr<void> backend::enter() { return nullptr; }
 
-IX_EXPORT const char* ix_run(Model* model, const DLTensor* inputs, size_t input_count, DLManagedTensorVersioned** outputs, size_t output_count, void* stream) {
+IX_EXPORT const char* ix_run(Model* model, const DLTensor* inputs, size_t input_count,
+                             DLManagedTensorVersioned** outputs, size_t output_count, void* stream) {
   return reported([&] {
-    if (output_count != size_t(package.outputs)) throw std::runtime_error("the model has " + std::to_string(package.outputs) + " outputs");
+    if (output_count != size_t(package.outputs))
+      throw std::runtime_error("the model has " + std::to_string(package.outputs) + " outputs");
     std::vector<Value> values;
     while (values.size() < input_count) values.push_back(Value::of(borrowed(*inputs++)));
     Model::Scope scope(*model, stream);
@@ -114,12 +127,14 @@ IX_EXPORT const char* ix_run(Model* model, const DLTensor* inputs, size_t input_
   });
 }
 
-IX_EXPORT const char* ix_copy(Model* model, const DLTensor* source, int to_host, DLManagedTensorVersioned** copy, void* stream) {
+IX_EXPORT const char* ix_copy(Model* model, const DLTensor* source, int to_host, DLManagedTensorVersioned** copy,
+                              void* stream) {
   return reported([&] {
     Tensor tensor = borrowed(*source);
     if (tensor.dtype < 0 || (tensor.device != kCpu && tensor.device != model->device()))
       throw std::runtime_error("a tensor that is " + layout_name(tensor) + " cannot be copied");
-    if (tensor.device >= 0 && std::any_of(tensor.strides.begin(), tensor.strides.end(), [](Word each) { return each < 0; }))
+    if (tensor.device >= 0 &&
+        std::any_of(tensor.strides.begin(), tensor.strides.end(), [](Word each) { return each < 0; }))
       throw std::runtime_error("a tensor on the GPU has a negative stride");
     Model::Scope scope(*model, stream);
     *copy = managed(contiguous_copy(tensor, to_host ? kCpu : model->device()));
@@ -143,7 +158,8 @@ IX_EXPORT void* ix_capsule(Managed* tensor, bool versioned, void* (*create)(void
   static auto open = address;
   auto drop_if_unused = [](void* capsule) {
     if (named(capsule, "dltensor_versioned")) ix_release(static_cast<Managed*>(open(capsule, "dltensor_versioned")));
-    if (auto old = named(capsule, "dltensor") ? static_cast<Unversioned*>(open(capsule, "dltensor")) : nullptr) old->deleter(old);
+    if (auto old = named(capsule, "dltensor") ? static_cast<Unversioned*>(open(capsule, "dltensor")) : nullptr)
+      old->deleter(old);
   };
   DLManagedTensorVersioned* shared = managed(tensor->tensor);
   if (versioned) return create(shared, "dltensor_versioned", drop_if_unused);

@@ -16,7 +16,8 @@ constexpr int32_t kTorchCpu = 0, kTorchCuda = 1;
 
 void check(AOTITorchError error, const char* doing) {
   if (!error) return;
-  const char* cause = torch_exception_get_what_without_backtrace ? torch_exception_get_what_without_backtrace() : "see the standard error stream";
+  const char* cause = torch_exception_get_what_without_backtrace ? torch_exception_get_what_without_backtrace()
+                                                                 : "see the standard error stream";
   throw std::runtime_error(std::string(doing) + " failed: " + cause);
 }
 #define IX_SHIM(function, ...) check(function(__VA_ARGS__), #function)
@@ -34,7 +35,8 @@ Value value_of(std::shared_ptr<void> owner) {
   if (is_defined) IX_SHIM(aoti_torch_get_layout, handle, &layout);
   Tensor tensor{std::move(owner)};
   int64_t rank, *sizes, *strides;
-  if (layout != aoti_torch_layout_strided() || aoti_torch_get_data_ptr(handle, reinterpret_cast<void**>(&tensor.data))) return {};
+  if (layout != aoti_torch_layout_strided() || aoti_torch_get_data_ptr(handle, reinterpret_cast<void**>(&tensor.data)))
+    return {};
   IX_SHIM(aoti_torch_get_dtype, handle, &tensor.dtype);
   IX_SHIM(aoti_torch_get_device_type, handle, &type);
   IX_SHIM(aoti_torch_get_device_index, handle, &tensor.device);
@@ -151,7 +153,9 @@ std::vector<Value> call_function(const CallInfo& info, const std::vector<Value>&
   std::list<std::vector<Word>> lists;
   auto plain = [&](const Value& value, char type) {
     if (type == 'T') return reinterpret_cast<Word>(handles.emplace_back(own(handle_of(value.tensor, false))).get());
-    return type == 's' ? reinterpret_cast<Word>(value.text) : type == 'S' || type == 'f' ? fp64_bits(value.real()) : value.word;
+    return type == 's'                  ? reinterpret_cast<Word>(value.text)
+           : type == 'S' || type == 'f' ? fp64_bits(value.real())
+                                        : value.word;
   };
   for (const char* type = info.arguments; *type; type = after(type), ++index) {
     const Value& value = arguments[index];
@@ -176,23 +180,27 @@ std::vector<Value> call_function(const CallInfo& info, const std::vector<Value>&
   }
   static thread_local std::unordered_map<const CallInfo*, void*> functions;
   void*& function = functions[&info];
-  if (!function) function = symbol(std::strstr(info.function, "_cpu_") ? "libtorch_cpu.so" : package.torch_library, info.function);
+  if (!function)
+    function = symbol(std::strstr(info.function, "_cpu_") ? "libtorch_cpu.so" : package.torch_library, info.function);
   using W = Word;
   using D = double;
   const W* w = words;
   const D* r = reals;
-  check(reinterpret_cast<AOTITorchError (*)(W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, D, D, D, D, D, D, D, D)>(function)(
-            w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13], w[14], w[15], r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7]),
+  check(reinterpret_cast<AOTITorchError (*)(W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, D, D, D, D, D, D, D, D)>(
+            function)(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13], w[14],
+                      w[15], r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7]),
         info.name);
   std::vector<Value> results;
-  for (const char* type = info.results; *type; ++type) results.push_back(*type == 'T' ? unboxed(*made++, type) : Value{});
+  for (const char* type = info.results; *type; ++type)
+    results.push_back(*type == 'T' ? unboxed(*made++, type) : Value{});
   return results;
 }
 
 void* current_stream(const Model& model) {
   void* stream = nullptr;
   if (model.device() < 0) return stream;
-  static auto get = reinterpret_cast<int32_t (*)(int32_t, void**)>(symbol(package.torch_library, "aoti_torch_get_current_cuda_stream"));
+  static auto get = reinterpret_cast<int32_t (*)(int32_t, void**)>(
+      symbol(package.torch_library, "aoti_torch_get_current_cuda_stream"));
   check(get(model.device(), &stream), "finding the current stream");
   return stream;
 }
@@ -201,7 +209,8 @@ void* current_stream(const Model& model) {
 void run(Model& model, Handle* inputs, size_t input_count, Handle* outputs, size_t output_count, void* stream) {
   std::vector<std::shared_ptr<void>> handles;
   for (size_t index = 0; index < input_count; ++index) handles.push_back(own(std::exchange(inputs[index], nullptr)));
-  if (output_count != size_t(package.outputs)) throw std::runtime_error("the model has " + std::to_string(package.outputs) + " outputs");
+  if (output_count != size_t(package.outputs))
+    throw std::runtime_error("the model has " + std::to_string(package.outputs) + " outputs");
   std::vector<Value> values;
   for (auto& handle : handles) values.push_back(value_of(std::move(handle)));
   Model::Scope scope(model, stream);
@@ -233,7 +242,8 @@ AOTITorchError update(Model* model, const Constants* given, bool inactive, bool 
 Tensor backend::allocate(Tensor like) {
   Handle handle;
   auto empty = like.device == kPinned ? aoti_torch_empty_strided_pinned : aoti_torch_empty_strided;
-  check(empty(like.sizes.size(), like.sizes.data(), like.strides.data(), like.dtype, like.device >= 0 ? kTorchCuda : kTorchCpu, std::max(like.device, kCpu), &handle),
+  check(empty(like.sizes.size(), like.sizes.data(), like.strides.data(), like.dtype,
+              like.device >= 0 ? kTorchCuda : kTorchCpu, std::max(like.device, kCpu), &handle),
         "allocating memory");
   like.owner = own(handle);
   IX_SHIM(aoti_torch_get_data_ptr, handle, reinterpret_cast<void**>(&like.data));
@@ -256,7 +266,8 @@ std::shared_ptr<void> backend::enter() {
   if (place.gpu) {
     static void* create = symbol(package.torch_library, "aoti_torch_create_cuda_stream_guard");
     static void* destroy = symbol(package.torch_library, "aoti_torch_delete_cuda_stream_guard");
-    check(reinterpret_cast<int32_t (*)(void*, int32_t, Guard*)>(create)(place.stream, place.index, &guard), "selecting the stream");
+    check(reinterpret_cast<int32_t (*)(void*, int32_t, Guard*)>(create)(place.stream, place.index, &guard),
+          "selecting the stream");
     leave = reinterpret_cast<decltype(leave)>(destroy);
   }
   bool had_gradients = aoti_torch_grad_mode_is_enabled();
@@ -269,11 +280,13 @@ std::shared_ptr<void> backend::enter() {
 
 // For inductor_ext's own loader.
 
-IX_EXPORT const char* ix_run_torch(Model* model, Handle* inputs, size_t input_count, Handle* outputs, size_t output_count) {
+IX_EXPORT const char* ix_run_torch(Model* model, Handle* inputs, size_t input_count, Handle* outputs,
+                                   size_t output_count) {
   return reported([&] { run(*model, inputs, input_count, outputs, output_count, current_stream(*model)); });
 }
 
-IX_EXPORT const char* ix_update_torch(Model* model, const char** names, Handle* handles, size_t count, bool complete, bool borrowed) {
+IX_EXPORT const char* ix_update_torch(Model* model, const char** names, Handle* handles, size_t count, bool complete,
+                                      bool borrowed) {
   Constants given;
   std::vector<std::shared_ptr<void>> owners;
   while (count-- > 0) owners.push_back(own(given[names[count]] = handles[count]));
@@ -297,7 +310,8 @@ IX_CONTAINER(CreateWithDevice, Model** model, size_t, const char* device, const 
   return 0;
 }
 
-IX_CONTAINER(CreateWithExternalConstants, Model** model, size_t, const char* device, const char*, const NamedHandle* given, size_t count) {
+IX_CONTAINER(CreateWithExternalConstants, Model** model, size_t, const char* device, const char*,
+             const NamedHandle* given, size_t count) {
   AOTInductorModelContainerCreateWithDevice(model, 1, device, nullptr);
   std::unique_ptr<Model> owner(*model);
   Constants constants;
@@ -311,20 +325,26 @@ IX_EXPORT AOTITorchError AOTInductorGetLastError(const char** message) { return 
 
 IX_CONTAINER(Delete, Model* model) { return delete model, 0; }
 
-IX_CONTAINER(Run, Model* model, Handle* inputs, size_t input_count, Handle* outputs, size_t output_count, void* stream, void*) {
+IX_CONTAINER(Run, Model* model, Handle* inputs, size_t input_count, Handle* outputs, size_t output_count, void* stream,
+             void*) {
   return run(*model, inputs, input_count, outputs, output_count, stream), 0;
 }
 
-IX_CONTAINER(RunSingleThreaded, Model* model, Handle* inputs, size_t input_count, Handle* outputs, size_t output_count, void* stream, void*) {
+IX_CONTAINER(RunSingleThreaded, Model* model, Handle* inputs, size_t input_count, Handle* outputs, size_t output_count,
+             void* stream, void*) {
   return run(*model, inputs, input_count, outputs, output_count, stream), 0;
 }
 
-IX_CONTAINER(GetCallSpec, Model*, const char** in, const char** out) { return *in = package.in_spec, *out = package.out_spec, 0; }
+IX_CONTAINER(GetCallSpec, Model*, const char** in, const char** out) {
+  return *in = package.in_spec, *out = package.out_spec, 0;
+}
 IX_CONTAINER(GetNumInputs, Model*, size_t* count) { return *count = package.inputs.size, 0; }
 IX_CONTAINER(GetNumOutputs, Model*, size_t* count) { return *count = package.outputs, 0; }
 IX_CONTAINER(GetNumConstants, Model*, size_t* count) { return *count = package.names.size, 0; }
 IX_CONTAINER(GetConstantName, Model*, size_t at, const char** name) { return *name = package.names.data[at].name, 0; }
-IX_CONTAINER(GetConstantOriginalFQN, Model*, size_t at, const char** name) { return *name = package.names.data[at].name, 0; }
+IX_CONTAINER(GetConstantOriginalFQN, Model*, size_t at, const char** name) {
+  return *name = package.names.data[at].name, 0;
+}
 
 IX_CONTAINER(GetConstantDtype, Model*, size_t at, int32_t* dtype) {
   return *dtype = package.constants.data[package.names.data[at].constant].dtype, 0;
@@ -351,7 +371,9 @@ IX_CONTAINER(UpdateUserManagedConstantBuffer, Model* model, Constants* given, bo
   return update(model, given, inactive, complete, true);
 }
 
-IX_CONTAINER(UpdateInactiveConstantBuffer, Model* model, Constants* given) { return update(model, given, true, true, false); }
+IX_CONTAINER(UpdateInactiveConstantBuffer, Model* model, Constants* given) {
+  return update(model, given, true, true, false);
+}
 IX_CONTAINER(SwapConstantBuffer, Model* model) { return model->swap(), 0; }
 IX_CONTAINER(RunConstantFolding, Model*, bool, void*, void*) { return 0; }  // nothing is derived from the weights
 

@@ -36,7 +36,8 @@ class WeightReader {
     for (auto& thread : threads) thread.wait();
     for (auto& thread : threads) thread.get();
     for (size_t index = 0; index < sums.size(); ++index) {
-      if (sums[index] != package.storages.data[index].checksum) throw std::runtime_error("this package's weights are damaged");
+      if (sums[index] != package.storages.data[index].checksum)
+        throw std::runtime_error("this package's weights are damaged");
     }
     return std::move(storages_);
   }

@@ -40,6 +40,8 @@ inline hipKernelNodeParams node(const KernelInfo& info, hipFunction_t function, 
 }
 
 inline bool can_append(const KernelInfo&) { return false; }  // its graphs are always captured
-inline hipGraphNode_t append(const Driver&, hipGraph_t&, const hipKernelNodeParams&, hipGraphNode_t, bool) { return {}; }
+inline hipGraphNode_t append(const Driver&, hipGraph_t&, const hipKernelNodeParams&, hipGraphNode_t, bool) {
+  return {};
+}
 
 }  // namespace ix::vendor

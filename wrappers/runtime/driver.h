@@ -16,7 +16,8 @@ namespace ix {
 #define IX_VENDOR_FUNCTIONS(X) X(hipGetErrorString) X(hipModuleLaunchKernel)
 #else
 #define IX_VENDOR_FUNCTIONS(X) \
-  X(cuGetErrorString) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) X(cuGraphCreate) X(cuGraphAddKernelNode)
+  X(cuGetErrorString)          \
+  X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) X(cuGraphCreate) X(cuGraphAddKernelNode)
 #endif
 
 #define IX_DRIVER_FUNCTIONS(X)      \

@@ -136,7 +136,8 @@ class GpuCall final : public Gpu {
     auto recording = std::make_unique<Recording>(driver_);
     recording_ = recording.get();
     try {
-      bool appends = !region.has_library_ops && std::all_of(loaded_.program.kernels.begin(), loaded_.program.kernels.end(), vendor::can_append);
+      bool appends = !region.has_library_ops &&
+                     std::all_of(loaded_.program.kernels.begin(), loaded_.program.kernels.end(), vendor::can_append);
       capturing_ = appends ? nullptr : lane_->capture_stream();
       if (capturing_) {
         auto capture = [&] { recording->capture(capturing_, body, context); };

@@ -156,7 +156,9 @@ class TorchHost final : public Host {
     }
   }
 
-  [[noreturn]] void fail(const char* message, int count, const Word* values) override { fail_check(message, count, values); }
+  [[noreturn]] void fail(const char* message, int count, const Word* values) override {
+    fail_check(message, count, values);
+  }
 
   static c10::OperatorHandle find(const OpInfo& info) {
     return c10::Dispatcher::singleton().findSchemaOrThrow(info.name, info.overload);

@@ -158,7 +158,8 @@ PyObject* load(PyObject*, PyObject* args) {
     if (!PyArg_ParseTuple(args, "SO!KO!", &path, &PyTuple_Type, &constants, &loader, &PyTuple_Type, &versioned)) {
       throw PythonError{};
     }
-    auto runner = std::make_unique<Runner>(PyBytes_AS_STRING(path), constants, reinterpret_cast<LoadGpuProgram>(loader));
+    auto runner =
+        std::make_unique<Runner>(PyBytes_AS_STRING(path), constants, reinterpret_cast<LoadGpuProgram>(loader));
     for (PyObject* index : items(versioned)) runner->versioned.push_back(PyLong_AsSize_t(index));
     Owned self = checked(PyCapsule_New(runner.release(), nullptr, [](PyObject* each) { delete &runner_of(each); }));
     return checked(Py_BuildValue("NN", PyCFunction_New(&boxed_method, self.get()),

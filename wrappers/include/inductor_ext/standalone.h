@@ -70,13 +70,15 @@ static inline uint64_t ix_number_(const unsigned char* bytes, int width) {
 /* Finds an uncompressed entry of a zip file by its name below the top folder. Returns where it starts, or 0. */
 static inline uint64_t ix_find_(const unsigned char* zip, uint64_t length, const char* name, uint64_t* size) {
   if (length < 98 || memcmp(zip + length - 22, "PK\5\6", 4)) return 0;
-  uint64_t at = memcmp(zip + length - 98, "PK\6\6", 4) ? ix_number_(zip + length - 6, 4) : ix_number_(zip + length - 50, 8);
+  uint64_t at =
+      memcmp(zip + length - 98, "PK\6\6", 4) ? ix_number_(zip + length - 6, 4) : ix_number_(zip + length - 50, 8);
   while (at < length - 46 && !memcmp(zip + at, "PK\1\2", 4)) {
     const unsigned char* entry = zip + at;
     uint64_t name_length = ix_number_(entry + 28, 2), header = ix_number_(entry + 42, 4);
     at += 46 + name_length + ix_number_(entry + 30, 2) + ix_number_(entry + 32, 2);
     if (at > length - 22) return 0;
-    const unsigned char *slash = (const unsigned char*)memchr(entry + 46, '/', name_length), *end = entry + 46 + name_length;
+    const unsigned char *slash = (const unsigned char*)memchr(entry + 46, '/', name_length),
+                        *end = entry + 46 + name_length;
     if (!slash || (size_t)(end - slash - 1) != strlen(name) || memcmp(slash + 1, name, strlen(name))) continue;
     *size = ix_number_(entry + 24, 4);
     if (*size == UINT32_MAX) *size = ix_number_(end + 4, 8), end += 16; /* both sizes are in the zip64 field */
@@ -108,7 +110,9 @@ static inline const char* ix_open(const char* path, const char* name, int device
   if (!is_copied) return "the package is truncated, is compressed, or has no model of that name";
   snprintf(library_path, sizeof library_path, "/proc/self/fd/%d", file);
   void* library = dlopen(library_path, RTLD_NOW | RTLD_LOCAL);
-  if (!library) return strstr(dlerror(), "libtorch") ? "the package is not standalone" : "the package is damaged, or is for another system";
+  if (!library)
+    return strstr(dlerror(), "libtorch") ? "the package is not standalone"
+                                         : "the package is damaged, or is for another system";
   uint32_t (*version)(void);
   const char* (*create)(const char*, uint64_t, int32_t, void**);
   *(void**)&version = dlsym(library, "ix_api_version");

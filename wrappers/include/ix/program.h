@@ -17,7 +17,7 @@
 #define IX_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Puts a file, from the folder that the compiler runs in, into the library.
-#define IX_EMBED(name)                                                                                   \
+#define IX_EMBED(name)                                                                                  \
   asm(".pushsection .rodata\n.balign 64\n" #name ":\n.incbin \"" #name ".bin\"\n.byte 0\n.popsection"); \
   extern "C" __attribute__((visibility("hidden"))) const char name[]
 

@@ -183,6 +183,13 @@ def wav2vec2(setting: Setting) -> Case:
     return Case(Field(model, "last_hidden_state"), lambda: setting.cast(torch.randn(1, 23001)))
 
 
+def clip_text(setting: Setting) -> Case:
+    from transformers import CLIPTextConfig, CLIPTextModel
+
+    model = setting.make(lambda: CLIPTextModel(CLIPTextConfig(num_hidden_layers=setting.depth(12))))
+    return Case(Field(model, "last_hidden_state"), lambda: setting.tokens(3, 77))
+
+
 def pythia_decode(setting: Setting) -> Case:
     """The shapes of Pythia-160M."""
     from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
@@ -244,10 +251,11 @@ HELD_OUT: dict[str, Workload] = {
     "convnext_tiny": _in(torch.float16, vision, name="convnext_tiny", side=200),
     "mobilenetv3": _in(torch.float32, vision, name="mobilenetv3_large_100", side=231),
     "mixer_s16": _in(torch.bfloat16, vision, name="mixer_s16_224"),
-    "t5_encoder": _in(torch.float32, t5_encoder),
-    "wav2vec2": _in(torch.float16, wav2vec2),
     "pythia_decode": _in(torch.float16, pythia_decode),
+    "swin_tiny": _in(torch.float16, vision, name="swin_tiny_patch4_window7_224"),
+    "clip_text": _in(torch.bfloat16, clip_text),
 }
+OTHERS: dict[str, Workload] = {"t5_encoder": _in(torch.float32, t5_encoder), "wav2vec2": _in(torch.float16, wav2vec2)}
 DECODE: dict[str, Workload] = {
     **{f"llama_decode_b{batch}": functools.partial(llama_decode, batch=batch) for batch in (4, 16, 64)},
     "llama_decode_dynamic": llama_decode_dynamic,
@@ -258,6 +266,7 @@ GROUPS = {
     "latency": LATENCY,
     "throughput": THROUGHPUT,
     "held_out": HELD_OUT,
+    "others": OTHERS,
     "decode": DECODE,
     "generate": GENERATE,
     "host": HOST,

@@ -1,5 +1,6 @@
 """Schedules that only a GPU graph has. These run on a GPU, or else on the simulated one."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import metrics
@@ -7,13 +8,16 @@ from torch._inductor import metrics
 from .helpers import assert_close, check, compiled
 
 
-def test_mix_order_reduction(accelerator):
-    x, weight, bias = (torch.randn(shape, device=accelerator, requires_grad=True) for shape in ((96, 48), (48,), (48,)))
+@pytest.mark.parametrize(("dtype", "width", "tolerance"), [(torch.float32, 48, 2e-4), (torch.float16, 51, 2e-2)])
+def test_mix_order_reduction(accelerator, dtype, width, tolerance):
+    shapes = (96, width), (width,), (width,)
+    x, weight, bias = (torch.randn(shape, device=accelerator, dtype=dtype, requires_grad=True) for shape in shapes)
     gradient = torch.randn_like(x)
     options = {"triton.mix_order_reduction_non_strict_mode": True, "force_disable_caches": True}
     metrics.reset()
-    results = [each(x, (48,), weight, bias) for each in (compiled(F.layer_norm, options=options), F.layer_norm)]
-    assert_close(*(torch.autograd.grad(each, (x, weight, bias), gradient) for each in results))
+    results = [each(x, (width,), weight, bias) for each in (compiled(F.layer_norm, options=options), F.layer_norm)]
+    gradients = (torch.autograd.grad(each, (x, weight, bias), gradient) for each in results)
+    assert_close(*gradients, rtol=tolerance, atol=tolerance)
     assert metrics.codegen_mix_order_reduction == 1
 
 

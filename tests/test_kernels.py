@@ -333,3 +333,24 @@ def test_built_ins_are_ordered_and_switched_like_any_override(make):
         assert winners(override_order="builtin") == {"mine"}
     finally:
         inductor_ext.set_aot_enabled(True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_cross_entropy(make, accelerator, dtype, reduction):
+    x, target = make(5, 1031, dtype=dtype) * 3, torch.tensor([0, 7, 1030, 7, 500], device=accelerator)
+    x[0, 9] = -math.inf
+    x[2] += 1000
+
+    def step(loss, x, target):
+        x = x.clone().requires_grad_()
+        result = loss(x, target, reduction=reduction, ignore_index=7)
+        return result, *torch.autograd.grad(result.square().sum(), x)
+
+    fast = compiled(lambda *args, **kwargs: F.cross_entropy(*args, **kwargs))
+    found = step(fast, x, target)
+    for actual, expected in zip(found, step(F.cross_entropy, x.cpu().double(), target.cpu()), strict=True):
+        assert actual.dtype == dtype
+        torch.testing.assert_close(actual.cpu().double(), expected, rtol=2 * TOLERANCE[dtype], atol=1e-5)
+    report = inductor_ext.explain(lambda x: F.cross_entropy(x, target))(x.requires_grad_())
+    assert "builtin_cross_entropy" in report.winners()

@@ -285,10 +285,11 @@ class _Lowering:
                 target = self._declare(buffer)
             reduce = {"sum": aten.sum, "max": aten.amax, "min": aten.amin, "prod": aten.prod}[partial.reduction_type]
             strides = tuple(map(scope.number, ir.FlexibleLayout.contiguous_strides(buffer.get_size())))
-            if (target.dtype, target.strides) == ("float32", strides):
-                self._op(
-                    reduce, [partials, 0], {"out": p.View(target.storage, "float32", (columns,), (1,), target.offset)}
-                )
+            if partial.reduction_type == "sum" and target.strides == strides and "float8" not in target.dtype:
+                from .triton_kernels import column_sums
+
+                flat = p.View(target.storage, target.dtype, (columns,), (1,), target.offset)
+                self.emit(column_sums(flat, partials, self.builder))
                 continue
             device = self.builder.storages[workspace.storage].device
             total = self.builder.storage(f"{name}_total", p.Origin.BUFFER, device, expr.simplest(columns * 4))

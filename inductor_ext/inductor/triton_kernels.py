@@ -19,6 +19,7 @@ from ..codegen import expr
 from ..codegen import program as p
 from ..codegen.regions import COPY_BLOCK
 from ..errors import FallbackError, FallbackReason
+from ..kernels.columns import sum_columns
 from ..kernels.copy import copy_bytes
 from ..wrappers.cache import digest
 from . import binaries, keys, sizes, tuning, workers
@@ -31,6 +32,7 @@ _POINTEES = {
     "bf16": "bfloat16",
 }
 _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}  # where the driver's numbering differs from the device's
+_COLUMNS = 8  # that a program sums
 _SCRATCH = ("global_scratch", "profile_scratch")
 
 
@@ -54,14 +56,29 @@ def _record(name: str, device: int, compiled: binaries.Binary, params: list[p.Pa
     )
 
 
-def start_copy_kernel(device: int) -> Callable[[], p.GpuKernel]:
+def _start_own(function: Any, types: Mapping[str, str], block: int, device: int) -> Callable[[], p.GpuKernel]:
+    """Starts compiling a kernel that stands outside Inductor's schedule."""
     hopper = templates.machine(torch.device("cuda", device)).hopper
-    signature = {"target": "*u8", "source": "*u8", "count": "i64", "BLOCK": "constexpr", "HOPPER": "constexpr"}
-    source = ASTSource(copy_bytes, signature, {"BLOCK": COPY_BLOCK, "HOPPER": hopper})
+    constants = {"BLOCK": block, "HOPPER": hopper}
+    source = ASTSource(function, {**types, **dict.fromkeys(constants, "constexpr")}, constants)
+    name = f"{function.__name__}_{types['target'][1:]}_{device}"
     target = _target(DeviceProperties.create(torch.device("cuda", device)))
-    compiling = workers.pool().submit(binaries.build, workers.cache(), "copy_bytes", source, target, {"num_warps": 8})
-    params = [p.Param("target", "ptr"), p.Param("source", "ptr"), p.Param("count", "i64")]
-    return lambda: _record(f"copy_bytes_{device}", device, compiling.result(), params, hopper)
+    compiling = workers.pool().submit(binaries.build, workers.cache(), name, source, target, {"num_warps": 8})
+    params = [p.Param(each, "ptr" if kind.startswith("*") else kind) for each, kind in types.items()]
+    return lambda: _record(name, device, compiling.result(), params, hopper)
+
+
+def start_copy_kernel(device: int) -> Callable[[], p.GpuKernel]:
+    return _start_own(copy_bytes, {"target": "*u8", "source": "*u8", "count": "i64"}, COPY_BLOCK, device)
+
+
+def column_sums(target: p.View, source: p.View, builder: Builder) -> p.Launch:
+    kind = next(short for short, name in _POINTEES.items() if name == target.dtype)
+    types = {"target": f"*{kind}", "source": "*fp32", "rows": "i64", "columns": "i64"}
+    kernel = _start_own(sum_columns, types, _COLUMNS, builder.storages[source.storage].device)()
+    builder.kernels[kernel.name] = kernel
+    programs = expr.apply("floordiv", source.sizes[1] + _COLUMNS - 1, _COLUMNS)
+    return p.Launch(kernel.name, (target, source, *source.sizes, None, None), (programs, 1, 1))
 
 
 def _with_wait(source: str, function_name: str) -> str | None:
@@ -96,8 +113,8 @@ class TritonKernel:
         self.descends = (
             tuning.can_time(tuner) and tuner.inductor_meta.get("coordinate_descent_tuning") and tuner.size_hints
         )
-        contenders = tuning.contenders(tuner) if tuning.can_time(tuner) and not self.descends else ()
-        self.configs = list(contenders if len(contenders) > 1 else tuner.configs)
+        contenders = tuning.contenders(tuner) if tuning.can_time(tuner) and not self.descends else []
+        self.configs = contenders if len(contenders) > 1 else tuning.ranked(tuner)
         self.choice = f"choice-{digest(self.key, keys.machine({'cuda'}))}" if len(contenders) > 1 else None
         self.compiling: dict[int, concurrent.futures.Future[binaries.Binary]] = {}
         self.chosen: int | None = None

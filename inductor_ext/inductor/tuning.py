@@ -22,12 +22,13 @@ from .artifact import Artifact
 from .scope import Builder
 
 _LARGE = 1 << 22  # elements; below this a flat pointwise kernel takes the time of a launch whatever its block
+_PROGRAM, _PROGRAMS = 1024, 256  # elements that keep a program busy, and programs that fill a GPU
 _LAUNCHES, _ROUNDS = 4, 3
 _HEAD_START = 400_000  # cycles that the GPU waits, so that it finds the launches queued
 
 
 def can_time(tuner: Any) -> bool:
-    """Scratch memory holds zeros, so a kernel that checks the values it loads takes its first configuration."""
+    """Scratch memory holds zeros, so a kernel that checks the values it loads is left to `ranked`."""
     return torch.cuda.is_initialized() and not tuner.deterministic_mode and "device_assert" not in tuner.fn.src
 
 
@@ -40,6 +41,15 @@ def contenders(tuner: Any) -> list[Any]:
             configs.append(copy.deepcopy(configs[0]))
             configs[1].kwargs["R0_BLOCK"] //= 2
     return configs if large or len(hints) != 1 else configs[:1]
+
+
+def ranked(tuner: Any) -> list[Any]:
+    """For a kernel that is not timed, the likeliest configuration first. Short rows should share a program."""
+    if tuner.heuristic_type is not HeuristicType.PERSISTENT_REDUCTION or "x" not in tuner.size_hints:
+        return list(tuner.configs)
+    rows = tuner.size_hints["x"]
+    wanted = max(1, min(_PROGRAM * rows / math.prod(tuner.size_hints.values()), rows / _PROGRAMS))
+    return sorted(tuner.configs, key=lambda each: abs(math.log(each.kwargs.get("XBLOCK", 1) / wanted)))
 
 
 def _extent(view: p.View, storages: Mapping[str, p.Storage], hints: expr.Values) -> int:

@@ -22,6 +22,7 @@ library.define(
 MATMUL = torch.ops.inductor_ext.matmul.default
 SDPA = aten.scaled_dot_product_attention.default
 _MATMULS = (aten.mm.default, aten.addmm.default)
+_LOSS = (aten.cross_entropy_loss.default,)
 _CONVOLUTION = (aten.convolution.default,)
 
 
@@ -61,6 +62,14 @@ OVERRIDES = (
     _kernel("outer_product", (aten.bmm.default,), "matmul.compute_outer_product", "matmul.is_outer_product"),
     _kernel("convolution", _CONVOLUTION, "convolution.compute", "convolution.applies", language="triton"),
     _kernel("depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise"),
+    _kernel(
+        "cross_entropy",
+        _LOSS,
+        "cross_entropy.compute",
+        "cross_entropy.applies",
+        late=False,
+        backward=_imported("cross_entropy.backward"),
+    ),
     MASKS,
     ATTENTION,
     *FUSIONS,

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 import inductor_ext
 
 UNDEFINED = ("empty", "new_empty", "resize", "nonzero_static")  # some of their results' elements are
+UNSEEDED = "_attention_forward"  # without dropout, these return a seed that was never set
 SETTINGS = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "recompile_limit": 64}
 
 
@@ -113,7 +114,7 @@ def compare(name, actual, expected, wide):
             assert ours == theirs or abs(ours - theirs) <= 1e-2 * abs(theirs) or (ours != ours and theirs != theirs)
             continue
         assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
-        if name.startswith(UNDEFINED):
+        if name.startswith(UNDEFINED) or (name.endswith(UNSEEDED) and not theirs.is_floating_point()):
             continue
         try:
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * _size(theirs), equal_nan=True)

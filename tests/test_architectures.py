@@ -204,7 +204,11 @@ def test_training(name):
         output = tensors(function(**given))[0]
         (output * torch.arange(output.numel()).cos().view(output.shape)).sum().backward()
         found.append(
-            [output, *(p.grad for p in each.parameters() if p.grad is not None), *(b.float() for b in each.buffers())]
+            [
+                output,
+                *(0 * p if p.grad is None else p.grad for p in each.parameters()),
+                *(b.float() for b in each.buffers()),
+            ]
         )
     assert_near(*found)
 

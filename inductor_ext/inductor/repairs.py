@@ -11,9 +11,17 @@ from torch._higher_order_ops import effects
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
+from . import arithmetic
+
 aten = torch.ops.aten
+
+_ARITHMETIC = {
+    **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
+    **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
+}
 
 
 @contextlib.contextmanager
@@ -37,7 +45,7 @@ def _is_irregular(pool: Mapping[str, Any]) -> bool:
 _MISLOWERED: dict[Any, Callable[[Mapping[str, Any]], bool]] = {
     aten.avg_pool2d_backward.default: _is_irregular,
     aten.avg_pool3d_backward.default: _is_irregular,
-    aten.max_pool2d_with_indices_backward.default: lambda pool: _is_irregular(pool) or not pool["stride"],
+    aten.max_pool2d_with_indices_backward.default: lambda pool: _is_irregular(pool) or len(pool["self"].shape) == 3,
     aten.fractional_max_pool3d.default: lambda _: True,  # Inductor takes the random samples in the wrong order
 }
 
@@ -135,6 +143,8 @@ def applied() -> Iterator[None]:
         ),
         mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
+        lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _ARITHMETIC.items()}),
+        mock.patch.object(GraphLowering, "call_function", arithmetic.saved_as_used(GraphLowering.call_function)),
         _only_this_thread_traces(),
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
         # A descriptor that is used again would hide what was written to its tensor meanwhile.

@@ -14,7 +14,9 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _SCALARS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
-_MATH = "erf exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh pow isnan isinf floor ceil trunc signbit fmod"
+_MATH = (
+    "erf exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh pow isnan isinf floor ceil trunc signbit fmod copysign"
+)
 _builder = interpreter.interpreter_builder
 
 

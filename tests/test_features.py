@@ -45,10 +45,16 @@ def test_activation_checkpointing(device, selective):
     check_gradients(function, *leaves(device, (6, 8), (8, 8)))
 
 
-def test_checkpointed_dropout_is_drawn_once(device):
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_checkpointed_dropout_is_drawn_once(device, eagerly):
+    def function(x):
+        return checkpoint.checkpoint(F.dropout, x.exp(), 0.5, use_reentrant=False)
+
     (x,) = leaves(device, (64,))
-    result = compiled(lambda x: checkpoint.checkpoint(F.dropout, x.exp(), 0.5, use_reentrant=False), fullgraph=True)(x)
+    fast = compiled(function, fullgraph=True, options={"fallback_random": eagerly})
+    result, later = fast(x), fast(x)
     assert_close(torch.autograd.grad(result.sum(), x)[0], result)
+    assert not fast(x).equal(later) and not later.equal(result)
 
 
 @pytest.mark.parametrize(

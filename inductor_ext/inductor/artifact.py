@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._inductor.output_code import OutputCode
 
-from . import host, workers
+from . import generators, host, workers  # noqa: F401  (a cached library may call the generators' ops)
 
 
 @dataclasses.dataclass(frozen=True)

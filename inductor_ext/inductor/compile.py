@@ -116,6 +116,7 @@ def _trace(
     weights = repeats.outline(rewritten, sharing is Sharing.BLOCKS_AND_WEIGHTS) if sharing else {}
     is_outlined, seen = len(rewritten.graph.nodes) != count, [x for n, x in enumerate(examples) if n not in weights]
     settings = {"force_non_lazy_backward_lowering": True, "enable_remote_autograd_cache": False}
+    settings["graphsafe_rng_functionalization"] = False  # random ops are not recorded, so they need no generators
     try:
         with torch._functorch.config.patch(settings), interceptor.installed(), repairs.while_tracing():
             inner = functools.partial(compiler, weights=weights)

@@ -1,5 +1,6 @@
 """Restates a `torch.export` program as a graph like Dynamo's, on a shape environment of its own."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -158,7 +159,10 @@ class Restated:
             else:
                 raise PackageError(f"a package cannot return a {spec.kind.name.lower()}")
         self.fixed_outputs = {at: each for at, each in enumerate(outputs) if not isinstance(each, Node)}
-        graph.output(tuple(each if isinstance(each, Node | int | float) else None for each in outputs))
+        for at, each in self.fixed_outputs.items():
+            if isinstance(each, float):  # which Inductor cannot return
+                outputs[at] = graph.call_function(aten.scalar_tensor.default, (each,), {"dtype": torch.float64})
+        graph.output(tuple(each if isinstance(each, Node | int) else None for each in outputs))
         module = copy_graph(torch.fx._lazy_graph_module._LazyGraphModule(self.exported.graph_module, graph))
         forget_values(module)
         for each in graphs_in(module):
@@ -188,11 +192,22 @@ class Restated:
                 known := size.node.shape_env.replace(guard.expr)
             ).free_symbols and known.free_symbols <= self.sizes.keys():
                 bool(sympy_interp(PythonReferenceAnalysis, self.sizes, known))
-        args, kwargs = pytree.tree_unflatten([value for _, value in self.leaves], self.exported.call_spec.in_spec)
-        arguments = {**dict(zip(argument_names(self.exported), args, strict=True)), **kwargs}
+        arguments = self._arguments()
         for text in getattr(self.exported, "_guards_code", None) or ():  # all that a saved program has
-            with contextlib.suppress(KeyError):
+            try:
                 bool(eval(text, copy.copy(SYMPY_INTERP), {"L": arguments}))
+            except KeyError:
+                if not size.node.shape_env.guards:
+                    raise PackageError(f"a package cannot check {text}: build it before saving the program") from None
+
+    def _arguments(self) -> dict[str, Any]:
+        """By the names in `forward`'s signature. Export calls the parts of `*rest` rest_0, rest_1 and so on."""
+        leaves = [value for _, value in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.exported.call_spec.in_spec)
+        names = argument_names(self.exported)
+        starred = {name.removesuffix("_0"): args[at:] for at, name in enumerate(names) if name.endswith("_0")}
+        named = {"flat_args": leaves, **starred, **dict(zip(names, args, strict=True)), **kwargs}
+        return collections.defaultdict(lambda: kwargs, named)
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

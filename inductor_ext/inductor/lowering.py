@@ -10,6 +10,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.codegen.common import WorkspaceArg
 from torch._inductor.virtualized import V
+from torch._prims import rng_prims
 from torch.fx.experimental.symbolic_shapes import CallMethodKey, ConvertIntKey, DivideByKey, resolve_unbacked_bindings
 
 from ..codegen import expr
@@ -17,7 +18,7 @@ from ..codegen import program as p
 from ..codegen.dtypes import DTYPES
 from ..codegen.lifetimes import is_library_op
 from ..errors import FallbackError, FallbackReason
-from . import blocks, ops
+from . import blocks, generators, ops
 from .history import History
 from .schedule import MixOrderFinish, Schedule, ZeroFill, blame
 from .scope import Builder, Scope, exact, opaque, unbox
@@ -390,9 +391,23 @@ class _Lowering:
     def _call(self, node: Any) -> None:
         target, args, kwargs = ops.signature(self.scope, node)
         results = self._results(node)
+        storages, after = {path: storage for path, (storage, _) in results.items()}, []
+        if target is rng_prims.run_and_save_rng_state:
+            device, (target, *args) = _drawn_on(results), args
+            if state := storages.pop((0,), None):
+                self._op(generators.GET, [device], results=[p.Result(state)])
+            storages = {path[1:]: storage for path, storage in storages.items()}
+        elif target is rng_prims.run_with_rng_state:
+            device, (given, target, *args) = _drawn_on(results), args
+            state = self.builder.storage("random_state", p.Origin.RESULT)
+            self._op(generators.GET, [device], results=[p.Result(state)])
+            self._op(generators.SET, [given, device])
+            after = [p.View(state, whole=True), device]
         several = len(target._schema.returns) > 1 if hasattr(target, "_schema") else True
-        places = [p.Result(storage, *(path if several else (0, *path))) for path, (storage, _) in results.items()]
+        places = [p.Result(storage, *(path if several else (0, *path))) for path, storage in storages.items()]
         self._op(target, args, kwargs, places)
+        if after:
+            self._op(generators.SET, after)
         self._adopt(node, results, f"a result of {target}")
 
     @contextlib.contextmanager
@@ -542,6 +557,12 @@ class _Lowering:
         finals = history.stacks() if history else carried
         results = {path: (finals[path[0]], buffer) for path, (_, buffer) in self._results(node).items()}
         self._adopt(node, results, "a result of while_loop")
+
+
+def _drawn_on(results: Mapping[Any, tuple[str, Any]]) -> torch.device:
+    """A generator's state, and attention's seed, may be on the CPU while the op runs on a GPU."""
+    devices = [buffer.get_device() for _, buffer in results.values() if buffer is not None]
+    return max(devices, key=device_code)
 
 
 def _formal(graph: Any, name: str) -> Any:

@@ -145,6 +145,8 @@ class Scope:
             return None
         if isinstance(node, ir.Buffer | ir.ReinterpretView):
             return opaque(self.view(node))
+        if isinstance(node, ir.TorchBindObject) and node.get_name() in self.graph.graph_input_names:
+            return p.View(node.get_name(), whole=True)
         number = node.expr if isinstance(node, ir.ShapeAsConstantBuffer) else node
         if not sizes.is_number(number):
             raise FallbackError(FallbackReason.VALUE, f"the graph passes on a {type(node).__name__}")

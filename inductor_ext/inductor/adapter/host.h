@@ -147,7 +147,7 @@ class TorchHost final : public Host {
       if (*words == kEarlierOutput) {
         output.earlier = *rest;
         words += 2;
-      } else if (*words == kTensor && View::read(rest).whole && slots_[words[1]].borrowed) {
+      } else if (*words == kTensor && View::read(rest).whole && is_callers(words[1])) {
         output.input = words[1];
         words = rest;
       } else {
@@ -177,6 +177,11 @@ class TorchHost final : public Host {
     c10::IValue owner;  // the tensor, a block's storage, or a number
     bool borrowed = false;
   };
+
+  // An input that is neither a tensor nor a number, such as a device mesh, is only handed on.
+  bool is_callers(size_t slot) const {
+    return slots_[slot].borrowed || (slot < program_.inputs.size && slots_[slot].owner.isNone());
+  }
 
   static at::Tensor make(c10::Storage storage, c10::DispatchKeySet keys, const View& view, Word byte_offset) {
     at::Tensor tensor =

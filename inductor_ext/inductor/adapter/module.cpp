@@ -71,6 +71,7 @@ class Runner {
       c10::TensorImpl* tensor = tensor_of(arg);
       if (!tensor) {
         host.hold(slot, number(arg));
+        if (box) borrowed[slot] = retain(arg);
       } else if (box && program_->inputs.data[slot] && Py_REFCNT(arg) == 1) {
         host.hold(slot, TorchHost::share(tensor));
       } else {

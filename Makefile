@@ -5,7 +5,7 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
 CPP := $(shell find wrappers inductor_ext/inductor/adapter examples -name '*.h' -o -name '*.cpp' -o -name '*.c')
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-sanitized lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks bert_b1 --modes eager,default,inductor_ext
@@ -15,6 +15,18 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -q -m slow
+
+# $(call sanitized,sanitizers,library). The compiler's flags are not in the cache's keys, so the cache is a new one.
+# A sanitizer's dlopen ignores the caller's run path, which cuDNN relies on.
+sanitized = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && TORCHINDUCTOR_CACHE_DIR=$$cache \
+	CXX="env -u LD_PRELOAD g++ -g1 -fno-sanitize-recover=all $(addprefix -fsanitize=,$(1))" \
+	LD_LIBRARY_PATH=$(abspath $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cudnn/lib)) \
+	LD_PRELOAD="$$(g++ -print-file-name=$(2)) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 $(BIN)/python -m pytest -q -s tests/test_replay.py
+
+test-sanitized: $(VENV)/installed
+	$(call sanitized,address undefined,libasan.so)
+	$(call sanitized,thread,libtsan.so)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

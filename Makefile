@@ -21,7 +21,8 @@ test-slow: $(VENV)/installed
 sanitized = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && TORCHINDUCTOR_CACHE_DIR=$$cache \
 	CXX="env -u LD_PRELOAD g++ -g1 -fno-sanitize-recover=all $(addprefix -fsanitize=,$(1))" \
 	LD_LIBRARY_PATH=$(abspath $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cudnn/lib)) \
-	LD_PRELOAD="$$(g++ -print-file-name=$(2)) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=$(2)) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 \
 	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 $(BIN)/python -m pytest -q -s tests/test_replay.py
 
 test-sanitized: $(VENV)/installed

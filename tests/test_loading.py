@@ -35,6 +35,16 @@ def test_what_an_import_and_a_compile_load(tmp_path):
     assert run_script(tmp_path, script, env=ROOT).stdout == "[] True\n"
 
 
+def test_a_compile_reads_no_deprecated_setting(tmp_path):
+    script = """
+        import torch
+
+        x = torch.ones(3, requires_grad=True)
+        torch.compile(lambda x: x.sin(), backend="inductor_ext", options={"strict": True})(x).sum().backward()
+    """
+    assert "is deprecated and does not" not in run_script(tmp_path, script).stderr
+
+
 def test_without_triton(tmp_path):
     script = """
         import sys

@@ -24,7 +24,20 @@ from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
 from ..wrappers.cache import digest
-from . import blocks, builtin, calling, cpu_kernels, delegation, patterns, repairs, repeats, shortcuts, store, workers
+from . import (
+    blocks,
+    builtin,
+    calling,
+    cpu_kernels,
+    delegation,
+    keys,
+    patterns,
+    repairs,
+    repeats,
+    shortcuts,
+    store,
+    workers,
+)
 from .anticipation import uncollected
 from .artifact import Code, Deferred
 from .builtin import rewrites
@@ -252,7 +265,7 @@ class Compilation:
 
     def _backward(self, graph: GraphModule, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Inductor still reuses donated tensors, but AOTAutograd need not refuse `retain_graph`: see Code."""
-        context, compiling, settings = TracingContext.get(), CompileContext.try_get(), config.get_config_copy()
+        context, compiling, settings = TracingContext.get(), CompileContext.try_get(), keys.settings_of(config)
         metadata, compiler = copy.copy(context.fw_metadata), self.compiler
         stable = calling.inputs_named(graph, self.saved_parameters)
         compiler.pieces += blocks.called_by(graph).values()

@@ -74,7 +74,7 @@ class Objects:
 
     @functools.cached_property
     def flags(self) -> _Flags:
-        settings = repr([getattr(config, name) for name in config._config if name.startswith("cpp.")])
+        settings = repr([value for name, value in keys.settings_of(config).items() if name.startswith("cpp.")])
         return _flags(cpu_vec_isa.pick_vec_isa(), self.portable, shlex.join(build.compiler()), settings)
 
     def header(self) -> concurrent.futures.Future[Path]:

@@ -71,6 +71,13 @@ def modes() -> str:
     return repr((basics, torch.is_autocast_cache_enabled(), autocast, flags, precisions, torch.get_num_threads()))
 
 
+def settings_of(config: Any) -> dict[str, Any]:
+    """Reading a deprecated one would warn."""
+    entries = config._config.items()
+    live = (name for name, entry in entries if entry.alias is None and not getattr(entry, "deprecated", False))
+    return {name: getattr(config, name) for name in live}
+
+
 def layout(tensor: torch.Tensor) -> str:
     place = (tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else tensor.layout
     return repr((tensor.dtype, tensor.device, tensor.shape, place, tensor.requires_grad))
@@ -139,13 +146,9 @@ class _Key:
         configs = (torch._inductor.config, torch._functorch.config, torch.fx.experimental._config)
         for config in configs:
             given = patches if config is configs[0] else {}
-            for name, entry in config._config.items():
-                if (
-                    entry.alias is None
-                    and not name.endswith(("compile_threads", "_dir", "cpp.cxx"))
-                    and "trace." not in name
-                ):
-                    self._add_setting(name, given[name] if name in given else getattr(config, name))
+            for name, value in settings_of(config).items():
+                if not name.endswith(("compile_threads", "_dir", "cpp.cxx")) and "trace." not in name:
+                    self._add_setting(name, given.get(name, value))
 
     def _add_setting(self, name: str, value: Any) -> None:
         if isinstance(value, PLAIN):

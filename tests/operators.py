@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 import inductor_ext
 
 UNDEFINED = ("empty", "new_empty", "resize", "nonzero_static")  # some of their results' elements are
+DRAWN = ("cauchy", "geometric", "log_normal", "uniform", "nn.functional.rrelu")  # in another order than eager draws
 UNSEEDED = "_attention_forward"  # without dropout, these return a seed that was never set
 SETTINGS = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "recompile_limit": 64}
 
@@ -49,10 +50,12 @@ class Sample:
 
 @functools.cache
 def database():
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as ops
     from torch.testing._internal.common_modules import module_db
 
-    return {each.full_name: each for each in op_db} | {each.name: each for each in module_db}
+    # Dynamo cannot trace the seeding round a random op, and `results_of` seeds in any case.
+    ops.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {each.full_name: each for each in ops.op_db} | {each.name: each for each in module_db}
 
 
 def samples_of(name, device, dtype, count):
@@ -114,7 +117,7 @@ def compare(name, actual, expected, wide):
             assert ours == theirs or abs(ours - theirs) <= 1e-2 * abs(theirs) or (ours != ours and theirs != theirs)
             continue
         assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
-        if name.startswith(UNDEFINED) or (name.endswith(UNSEEDED) and not theirs.is_floating_point()):
+        if name.startswith(UNDEFINED) or name in DRAWN or (name.endswith(UNSEEDED) and not theirs.is_floating_point()):
             continue
         try:
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * _size(theirs), equal_nan=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .helpers import assert_close, compiled
+from .helpers import assert_close, compiled, counting
 
 SIDE = 8
 STEPS = [
@@ -57,6 +57,22 @@ DYNAMIC_STEPS = [
     lambda a, b: a.index_select(0, torch.arange(b.shape[0], device=a.device) % a.shape[0]),
     lambda a, b: a.softmax(0),
 ]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_view_of_a_mutated_input_that_lies_inside_a_larger_tensor(device, step):
+    def function(x):
+        before = x + x.mean(0)
+        x[0].copy_(x[-1].tanh())
+        return x.view_as(x).mul_(2)[1 : (len(x) + 1) // 2], x + before
+
+    for _ in range(2):  # the second comes from the cache
+        torch.compiler.reset()
+        memories = (memory := torch.randn(40, 12, device=device)), memory.clone()
+        ours, theirs = (each[7:30, ::step] for each in memories)
+        with counting() as counts:
+            assert_close((compiled(function, dynamic=True)(ours), memories[0]), (function(theirs), memories[1]))
+        assert counts["calls"] == 1
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 40))])

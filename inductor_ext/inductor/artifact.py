@@ -71,12 +71,12 @@ class Deferred(OutputCode):
         self.then: Callable[[], None] | None = None
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self.code is None:
+        if self.compile_now:
             with torch._dynamo.convert_frame.compile_lock:
-                if compile_now := self.compile_now:
-                    self.code, self.compile_now = compile_now(), None
-                    then, self.then = self.then, None
-                    if then:
+                if self.compile_now:
+                    self.code, self.compile_now = self.compile_now(), None
+                    if then := self.then:
+                        self.then = None
                         then()
         return self.code(inputs)
 

@@ -12,7 +12,7 @@ from .. import devices, progress, status
 from ..overrides.fingerprint import is_custom
 from ..overrides.selection import Selector, State
 from ..report import Report
-from . import fastest, host, keys, precompiled, store, variants, workers
+from . import aliases, fastest, host, keys, precompiled, store, variants, workers
 from .anticipation import uncollected
 from .request import Request
 from .values import graphs_in
@@ -49,6 +49,8 @@ def compile_graph(
 
     made = variants.Variants(graph, example_inputs, request.state, build)
     first, records = records, None
+    if places := aliases.misplaced(graph, made.mutated):
+        return aliases.with_views_remade(graph, places, made.entry())
     if not first:
         return made.entry()
     called = (node.target for module in graphs_in(graph) for node in module.graph.nodes)

@@ -14,7 +14,7 @@ from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from . import arithmetic
+from . import aliases, arithmetic
 
 aten = torch.ops.aten
 
@@ -159,6 +159,7 @@ def while_tracing() -> Iterator[None]:
     check = aten._linalg_check_errors.default  # older releases take it for dead code
     with contextlib.ExitStack() as stack:
         stack.enter_context(_only_this_thread_traces())
+        stack.enter_context(aliases.corrected())
         add_patterns = _zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns)
         stack.enter_context(mock.patch.object(UniformValueConstantFolder, "_add_peephole_patterns", add_patterns))
         if effects._get_effect(check) is None:

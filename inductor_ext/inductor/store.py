@@ -18,7 +18,7 @@ from torch.compiler._cache import CacheArtifactManager
 
 from ..errors import OptionError
 from ..wrappers.cache import Cache, sealed, unsealed
-from . import host, workers
+from . import aliases, host, workers
 from .artifact import Code
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def function_of(compiled: Any) -> Callable[..., Any]:
     if isinstance(compiled, Code):
         return compiled.unwrapped
     context = torch._guards.TracingContext(torch._subclasses.FakeTensorMode())
-    with torch._guards.tracing(context):
+    with torch._guards.tracing(context), aliases.corrected():
         settings = {"cudagraphs": BoxedBool(False), "boxed_forward_device_index": None}
         boxed = compiled.wrap_post_compile([], compiled.sanitized_aot_config, settings)
     return lambda *args: boxed(list(args))

@@ -1,0 +1,89 @@
+"""Corrects how AOTAutograd remakes an output that is a view of an input."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+from .values import storage_of, tensors_in
+
+
+class _Handler(runtime_wrappers.AliasOfInputHandler):
+    """With dynamic sizes, older releases take an offset in a copy of the input for one in its own memory."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.unwrap_out: Callable[[Any], Any]
+        self.given, self.unwrap_out = self.unwrap_out, lambda out: out
+
+    def __call__(self, inputs: Any, outputs: Any, out: Any) -> Any:
+        base, view = inputs[self.base_idx], self.given(out)
+        is_plain = type(view) is torch.Tensor and view.layout == torch.strided
+        if is_plain and (offset := base.storage_offset()) and storage_of(view) != storage_of(base):
+            offset = offset * base.itemsize // view.itemsize + view.storage_offset()
+            view = view.new_empty(0).set_(base.untyped_storage(), offset, view.shape, view.stride())
+        return super().__call__(inputs, outputs, view)
+
+
+def corrected() -> contextlib.AbstractContextManager[Any]:
+    """For the wrappers that are made meanwhile."""
+    return mock.patch.dict(runtime_wrappers._HANDLER_MAP, {OutputType.alias_of_input: _Handler})
+
+
+def _value(node: Any) -> Any:
+    return getattr(node, "meta", {}).get("example_value")
+
+
+def misplaced(graph: GraphModule, mutated: Collection[int]) -> list[int]:
+    """The outputs that view a mutated input with gaps. Dynamic sizes would give them a dense copy's strides."""
+    inputs = [_value(node) for node in graph.graph.find_nodes(op="placeholder")]
+    if not any(isinstance(each, torch.SymInt) for each in inputs):
+        return []
+    strided = (inputs[n] for n in mutated if inputs[n].layout == torch.strided and not inputs[n].is_nested)
+    gapped = {storage_of(each) for each in strided if not _is_dense(each)} - {None}
+    return [at for at, node in enumerate(graph.graph.output_node().args[0]) if storage_of(_value(node)) in gapped]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return statically_known_true(span == tensor.numel())
+
+
+def with_views_remade(graph: GraphModule, places: list[int], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes those views after `function`. If they depend on what it computes, the whole graph runs eagerly."""
+    views = Graph()
+    formals = {node: views.placeholder(node.name) for node in graph.graph.find_nodes(op="placeholder")}
+    memories = {storage_of(_value(node)) for node in formals}
+
+    @functools.cache
+    def copied(node: Node) -> Node:
+        if node in formals:
+            return formals[node]
+        value = _value(node)
+        if free_unbacked_symbols(value) or any(storage_of(each) not in memories for each in tensors_in(value)):
+            raise LookupError(node)
+        if isinstance(value, torch.Tensor):
+            if same := next((each for each in node.all_input_nodes if _value(each) is value), None):
+                return copied(same)  # an op in place, which `function` has carried out
+        return views.node_copy(node, copied)
+
+    try:
+        views.output([copied(graph.graph.output_node().args[0][at]) for at in places])
+    except LookupError:
+        return graph.forward
+    take = GraphModule({}, views)
+
+    def call(*args: Any) -> Any:
+        outputs = list(function(*args))
+        for at, view in zip(places, take(*args), strict=True):
+            outputs[at] = view
+        return outputs
+
+    return call

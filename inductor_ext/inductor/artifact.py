@@ -71,7 +71,7 @@ class Deferred(OutputCode):
         self.then: Callable[[], None] | None = None
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self.compile_now:
+        if not self.code:
             with torch._dynamo.convert_frame.compile_lock:
                 if self.compile_now:
                     self.code, self.compile_now = self.compile_now(), None

@@ -49,3 +49,13 @@ def test_a_softmax_of_large_half_precision_scores(place, depth):
     exact = gradient(function, x.float())
     ours, eager = ((gradient(each, x) - exact).norm() for each in (compiled(function), function))
     assert ours <= 2 * eager
+
+
+def test_division_with_rounding_by_a_size(place):
+    def function(x):
+        return x // len(x), torch.div(x, x.sum().abs() + 1, rounding_mode="trunc")
+
+    fast = compiled(function, dynamic=True)
+    for size in (5, 7):
+        x = torch.arange(size, device=place) * 35.0
+        assert_close(fast(x), function(x), rtol=0, atol=0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch._dynamo import callback
 
-from . import host
+from . import host, store, workers
 
 
 @contextlib.contextmanager
@@ -26,6 +26,7 @@ def install() -> None:
 
     def start(_: object) -> None:
         tracing.enter_context(uncollected())
+        store.unpack_parcels(workers.cache())  # which may hold the adapter
         host.prepare(gpu=False)
 
     callback.on_compile_start(start)

@@ -75,11 +75,17 @@ def divided(usual: Callable[..., Any]) -> Callable[..., Any]:
     """A GPU's float32 division is approximate, and may land just below a whole number."""
 
     def repaired(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-        dtype = V.graph.current_node.meta["val"].dtype
+        result = V.graph.current_node.meta["val"]
+        dtype = result.dtype
         if rounding_mode is None or not dtype.is_floating_point:
             return usual(a, b, rounding_mode=rounding_mode)
         wide = torch.promote_types(dtype, torch.float32)
-        operands = [lowering.to_dtype(each, wide) if isinstance(each, ir.TensorBox) else each for each in (a, b)]
+        operands = [
+            lowering.to_dtype(lowering.maybe_copy_cpu_scalar(each, result.device), wide)
+            if isinstance(each, ir.TensorBox)
+            else each
+            for each in (a, b)
+        ]
         operands = lowering.broadcast_tensors(*lowering.promote_constants(operands))
         if rounding_mode == "floor":
             return lowering.to_dtype(

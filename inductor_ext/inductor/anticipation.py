@@ -8,6 +8,8 @@ from torch._dynamo import callback
 
 from . import host, store, workers
 
+until_compiled = contextlib.ExitStack()  # closed when Dynamo has done with a frame
+
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
@@ -20,14 +22,14 @@ def uncollected() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def _start(_: object) -> None:
+    until_compiled.enter_context(uncollected())
+    store.unpack_parcels(workers.cache())  # which may hold the adapter
+    host.prepare(gpu=False)
+
+
 def install() -> None:
     """Lasts until `torch.compiler.reset`."""
-    tracing = contextlib.ExitStack()
-
-    def start(_: object) -> None:
-        tracing.enter_context(uncollected())
-        store.unpack_parcels(workers.cache())  # which may hold the adapter
-        host.prepare(gpu=False)
-
-    callback.on_compile_start(start)
-    callback.on_compile_end(lambda _: tracing.close())
+    if _start not in callback.callback_handler.start_callbacks:
+        callback.on_compile_start(_start)
+        callback.on_compile_end(lambda _: until_compiled.close())

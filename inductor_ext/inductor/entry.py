@@ -12,7 +12,7 @@ from .. import devices, progress, status
 from ..overrides.fingerprint import is_custom
 from ..overrides.selection import Selector, State
 from ..report import Report
-from . import aliases, fastest, host, keys, precompiled, store, variants, workers
+from . import aliases, builtin, fastest, frames, host, keys, precompiled, store, variants, workers
 from .anticipation import uncollected
 from .request import Request
 from .values import graphs_in
@@ -49,6 +49,8 @@ def compile_graph(
 
     made = variants.Variants(graph, example_inputs, request.state, build)
     first, records = records, None
+    is_native = bool(host.adapter.cache_info().currsize)
+    frames.finish(quick=is_native and first is None and Selector(request.state()).is_on(builtin.QUICK_ENTRY))
     if places := aliases.misplaced(graph, made.mutated):
         return aliases.with_views_remade(graph, places, made.entry())
     if not first:

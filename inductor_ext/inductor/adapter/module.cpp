@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "native.h"
+#include "paths.h"
 
 namespace ix {
 namespace {
@@ -21,10 +22,6 @@ PyObject* guarded(Body body) {
     torch::translate_exception_to_python(std::current_exception());
   }
   return nullptr;
-}
-
-c10::ArrayRef<PyObject*> items(PyObject* list_or_tuple) {
-  return {PySequence_Fast_ITEMS(list_or_tuple), static_cast<size_t>(PySequence_Fast_GET_SIZE(list_or_tuple))};
 }
 
 c10::IValue number(PyObject* object) {
@@ -129,17 +126,28 @@ class Runner {
   std::unique_ptr<GpuProgram> gpu_;
 };
 
-Runner& runner_of(PyObject* capsule) { return *static_cast<Runner*>(PyCapsule_GetPointer(capsule, nullptr)); }
+template <class Object>
+Object& object_in(PyObject* capsule) {
+  return *static_cast<Object*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+// Two functions that own the object between them.
+template <class Object>
+Owned bind(std::unique_ptr<Object> object, PyMethodDef& first, PyMethodDef& second) {
+  Owned self =
+      checked(PyCapsule_New(object.release(), nullptr, [](PyObject* each) { delete &object_in<Object>(each); }));
+  return checked(Py_BuildValue("NN", PyCFunction_New(&first, self.get()), PyCFunction_New(&second, self.get())));
+}
 
 PyObject* call_boxed(PyObject* self, PyObject* box) {
   return guarded([&] {
     TORCH_CHECK_TYPE(PyList_Check(box), "a compiled graph takes a list of inputs");
-    return runner_of(self).run(items(box), box);
+    return object_in<Runner>(self).run(items(box), box);
   });
 }
 
 PyObject* call_unwrapped(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  return guarded([&] { return runner_of(self).run_unwrapped({args, static_cast<size_t>(count)}); });
+  return guarded([&] { return object_in<Runner>(self).run_unwrapped({args, static_cast<size_t>(count)}); });
 }
 
 template <class Function>
@@ -162,9 +170,33 @@ PyObject* load(PyObject*, PyObject* args) {
     auto runner =
         std::make_unique<Runner>(PyBytes_AS_STRING(path), constants, reinterpret_cast<LoadGpuProgram>(loader));
     for (PyObject* index : items(versioned)) runner->versioned.push_back(PyLong_AsSize_t(index));
-    Owned self = checked(PyCapsule_New(runner.release(), nullptr, [](PyObject* each) { delete &runner_of(each); }));
-    return checked(Py_BuildValue("NN", PyCFunction_New(&boxed_method, self.get()),
-                                 PyCFunction_New(&unwrapped_method, self.get())));
+    return bind(std::move(runner), boxed_method, unwrapped_method);
+  });
+}
+
+PyObject* paths_hold(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] { return retain(object_in<Paths>(self).hold({args, args + count}) ? Py_True : Py_False); });
+}
+
+PyObject* paths_call(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] { return object_in<Paths>(self).call(args[0], {args + 1, args + count}); });
+}
+
+PyMethodDef hold_method{"hold", method(paths_hold), METH_FASTCALL, nullptr};
+PyMethodDef call_method{"gather", method(paths_call), METH_FASTCALL, nullptr};
+
+// paths(roots, the number of slots) returns hold(*variables) and gather(function, *variables).
+PyObject* paths(PyObject*, PyObject* const* args, Py_ssize_t) {
+  return guarded(
+      [&] { return bind(std::make_unique<Paths>(args[0], PyLong_AsSize_t(args[1])), hold_method, call_method); });
+}
+
+// fetch(access, key, object) takes one step.
+PyObject* fetch(PyObject*, PyObject* const* args, Py_ssize_t) {
+  return guarded([&] {
+    Owned found = Step(Step::Access(PyLong_AsLong(args[0])), args[1]).take(args[2], nullptr).found;
+    if (!found && !PyErr_Occurred()) PyErr_SetNone(PyExc_KeyError);
+    return found;
   });
 }
 
@@ -234,9 +266,14 @@ PyObject* counters(PyObject*, PyObject*) {
 }
 
 PyMethodDef functions[] = {
-    {"load", load, METH_VARARGS, nullptr},           {"start_gpu", start_gpu, METH_VARARGS, nullptr},
-    {"start_native", start_native, METH_O, nullptr}, {"overlaps", method(overlaps), METH_FASTCALL, nullptr},
-    {"counters", counters, METH_NOARGS, nullptr},    {},
+    {"load", load, METH_VARARGS, nullptr},
+    {"paths", method(paths), METH_FASTCALL, nullptr},
+    {"fetch", method(fetch), METH_FASTCALL, nullptr},
+    {"start_gpu", start_gpu, METH_VARARGS, nullptr},
+    {"start_native", start_native, METH_O, nullptr},
+    {"overlaps", method(overlaps), METH_FASTCALL, nullptr},
+    {"counters", counters, METH_NOARGS, nullptr},
+    {},
 };
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "inductor_ext_adapter", nullptr, -1, functions};
 

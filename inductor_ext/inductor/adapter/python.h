@@ -28,6 +28,10 @@ inline c10::TensorImpl* tensor_of(PyObject* object) {
   return is_tensor ? reinterpret_cast<Head*>(object)->tensor : nullptr;
 }
 
+inline c10::ArrayRef<PyObject*> items(PyObject* list_or_tuple) {
+  return {PySequence_Fast_ITEMS(list_or_tuple), static_cast<size_t>(PySequence_Fast_GET_SIZE(list_or_tuple))};
+}
+
 struct Decref {
   void operator()(PyObject* object) const { Py_DECREF(object); }
 };

@@ -55,6 +55,7 @@ FUSIONS = {
 DEPENDENT_LAUNCH = _switch("dependent_launch")
 COMBINED_LAUNCH = _switch("combined_launch")
 REPEATED_BLOCKS = _switch("repeated_blocks")
+QUICK_ENTRY = _switch("quick_entry")
 OVERRIDES = (
     _kernel("matmul", (*_MATMULS, aten.bmm.default), "matmul.compute", "matmul.applies", language="triton"),
     _kernel("tiny_matmul", _MATMULS, "matmul.compute_tiny", "matmul.is_tiny", device=("cpu",)),
@@ -76,4 +77,5 @@ OVERRIDES = (
     DEPENDENT_LAUNCH,
     COMBINED_LAUNCH,
     REPEATED_BLOCKS,
+    QUICK_ENTRY,
 )

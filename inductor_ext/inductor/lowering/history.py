@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..codegen import expr
-from ..codegen import program as p
-from .scope import Scope, exact
+from ...codegen import expr
+from ...codegen import program as p
+from ..scope import Scope, exact
 
 aten = torch.ops.aten
 

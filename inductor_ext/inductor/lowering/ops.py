@@ -9,14 +9,14 @@ from torch._inductor import ir
 from torch._inductor.select_algorithm import extern_kernels
 from torch._ops import OpOverload, OpOverloadPacket
 
-from ..codegen import expr
-from ..codegen import program as p
-from ..codegen.dtypes import DTYPES
-from ..devices import gpu
-from ..errors import FallbackError, FallbackReason
-from . import sizes
-from .scope import Scope, exact, opaque, unbox
-from .values import device_code, dtype_name
+from ...codegen import expr
+from ...codegen import program as p
+from ...codegen.dtypes import DTYPES
+from ...devices import gpu
+from ...errors import FallbackError, FallbackReason
+from .. import sizes
+from ..scope import Scope, exact, opaque, unbox
+from ..values import device_code, dtype_name
 
 aten = torch.ops.aten
 

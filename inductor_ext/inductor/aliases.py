@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
@@ -15,26 +16,37 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from .values import storage_of, tensors_in
 
 
-class _Handler(runtime_wrappers.AliasOfInputHandler):
-    """With dynamic sizes, older releases take an offset in a copy of the input for one in its own memory."""
+def _placed(base: torch.Tensor, view: Any) -> Any:
+    """With dynamic sizes, releases before 2.14 take an offset in a copy of the input for one in its own memory."""
+    is_plain = type(view) is torch.Tensor and view.layout == torch.strided
+    if is_plain and (offset := base.storage_offset()) and storage_of(view) != storage_of(base):
+        offset = offset * base.itemsize // view.itemsize + view.storage_offset()
+        return view.new_empty(0).set_(base.untyped_storage(), offset, view.shape, view.stride())
+    return view
 
+
+class _Handler(runtime_wrappers.AliasOfInputHandler):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.unwrap_out: Callable[[Any], Any]
         self.given, self.unwrap_out = self.unwrap_out, lambda out: out
 
     def __call__(self, inputs: Any, outputs: Any, out: Any) -> Any:
-        base, view = inputs[self.base_idx], self.given(out)
-        is_plain = type(view) is torch.Tensor and view.layout == torch.strided
-        if is_plain and (offset := base.storage_offset()) and storage_of(view) != storage_of(base):
-            offset = offset * base.itemsize // view.itemsize + view.storage_offset()
-            view = view.new_empty(0).set_(base.untyped_storage(), offset, view.shape, view.stride())
-        return super().__call__(inputs, outputs, view)
+        return super().__call__(inputs, outputs, _placed(inputs[self.base_idx], self.given(out)))
 
 
-def corrected() -> contextlib.AbstractContextManager[Any]:
-    """For the wrappers that are made meanwhile."""
-    return mock.patch.dict(runtime_wrappers._HANDLER_MAP, {OutputType.alias_of_input: _Handler})
+def _alias(base: torch.Tensor, view: Any, *args: Any, **kwargs: Any) -> Any:
+    return gen_alias_from_base(base, _placed(base, view), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def corrected() -> Iterator[None]:
+    """For the wrappers that are made meanwhile. They call a handler, or from torch 2.13 keep the function itself."""
+    with (
+        mock.patch.dict(runtime_wrappers._HANDLER_MAP, {OutputType.alias_of_input: _Handler}),
+        mock.patch.object(runtime_wrappers, "gen_alias_from_base", _alias),
+    ):
+        yield
 
 
 def _value(node: Any) -> Any:

@@ -16,6 +16,7 @@ class Setting:
     dtype: torch.dtype = torch.bfloat16
     layers: int | None = None  # in the place of a model's own depth
     full_size: bool = False  # even on the CPU
+    narrow: bool = False  # at full depth, with so little arithmetic that a call's time is the host's
 
     @property
     def shrunk(self) -> bool:
@@ -32,7 +33,7 @@ class Setting:
         return made
 
     def depth(self, layers: int) -> int:
-        return self.layers or (1 if self.shrunk else layers)
+        return self.layers or (1 if self.shrunk and not self.narrow else layers)
 
     def tokens(self, batch: int, length: int) -> torch.Tensor:
         return torch.randint(1000, (batch, length), device=self.device)
@@ -93,7 +94,8 @@ def mlp(setting: Setting, rows: int = 8, width: int = 256, layers: int = 4, acti
 def bert(setting: Setting, batch: int, length: int) -> Case:
     from transformers import BertConfig, BertModel
 
-    model = setting.make(lambda: BertModel(BertConfig(num_hidden_layers=setting.depth(12))))
+    widths = {"hidden_size": 24, "intermediate_size": 24} if setting.narrow else {}
+    model = setting.make(lambda: BertModel(BertConfig(num_hidden_layers=setting.depth(12), **widths)))
     return Case(
         Field(model, "last_hidden_state"), lambda: setting.tokens(min(batch, 4) if setting.shrunk else batch, length)
     )
@@ -103,22 +105,23 @@ def _llama(setting: Setting, **more: Any) -> Any:
     """The shapes of Llama-3.2-1B."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    width, vocabulary = (256, 1000) if setting.shrunk else (2048, 128256)
+    width, vocabulary = (16, 1000) if setting.narrow else (256, 1000) if setting.shrunk else (2048, 128256)
+    heads = 4 if setting.narrow else 32
     config = LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=4 * width,
         num_hidden_layers=setting.depth(16),
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
         tie_word_embeddings=True,
         **more,
     )
     return setting.make(lambda: LlamaForCausalLM(config))
 
 
-def llama_decode(setting: Setting, batch: int = 1) -> Case:
-    return Case(Decode(_llama(setting), setting.tokens(batch, 512)), lambda: setting.tokens(batch, 1))
+def llama_decode(setting: Setting, batch: int = 1, prompt: int = 512) -> Case:
+    return Case(Decode(_llama(setting), setting.tokens(batch, prompt)), lambda: setting.tokens(batch, 1))
 
 
 class GrowingDecode(torch.nn.Module):
@@ -234,6 +237,10 @@ def _in(dtype: torch.dtype, workload: Callable[..., Case], **arguments: Any) -> 
     return lambda setting: workload(dataclasses.replace(setting, dtype=dtype), **arguments)
 
 
+def _narrow(workload: Callable[..., Case], **arguments: Any) -> Workload:
+    return lambda setting: workload(dataclasses.replace(setting, narrow=True), **arguments)
+
+
 LATENCY: dict[str, Workload] = {
     "mlp": mlp,
     "bert_b1": functools.partial(bert, batch=1, length=128),
@@ -261,7 +268,11 @@ DECODE: dict[str, Workload] = {
     "llama_decode_dynamic": llama_decode_dynamic,
 }
 GENERATE: dict[str, Workload] = {"llama_generate": llama_generate}
-HOST: dict[str, Workload] = {"tiny_mlp": functools.partial(mlp, width=8, layers=8, activation=torch.nn.Tanh)}
+HOST: dict[str, Workload] = {
+    "tiny_mlp": functools.partial(mlp, width=8, layers=8, activation=torch.nn.Tanh),
+    "narrow_bert": _narrow(bert, batch=1, length=4),
+    "narrow_llama": _narrow(llama_decode, prompt=4),
+}
 GROUPS = {
     "latency": LATENCY,
     "throughput": THROUGHPUT,

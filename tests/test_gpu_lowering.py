@@ -1,9 +1,13 @@
 """Schedules that only a GPU graph has. These run on a GPU, or else on the simulated one."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import metrics
+
+from inductor_ext.inductor import tuning
 
 from .helpers import assert_close, check, compiled
 
@@ -34,3 +38,27 @@ def test_foreach_kernel(accelerator):
 
 def test_split_scan_zeroes_its_workspace(accelerator):
     check(lambda x: (x + 1).cumsum(0), torch.randint(9, (40000,), device=accelerator), calls=4)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_whichever_configuration_wins_the_timing_is_right(accelerator):
+    """A norm that has taken in a depthwise convolution is given more contenders than Inductor offers."""
+    weight = torch.randn(24, 1, 7, 7, device=accelerator)
+    x = torch.randn(1, 5, 5, 24, device=accelerator).permute(0, 3, 1, 2)
+
+    def function(x):
+        return F.layer_norm(F.conv2d(x, weight, padding=3, groups=24).permute(0, 2, 3, 1), (24,))
+
+    def settle(builder):
+        ((kernel, trials),) = builder.trials.items()
+        kernel.chosen = sorted(trials)[len(winners)]
+        winners.append(kernel.configs[kernel.chosen].num_warps)
+
+    winners = []
+    options = {"triton.persistent_reductions": False, "force_disable_caches": True}
+    with mock.patch.multiple(tuning, can_time=lambda _: True, settle=settle):
+        for _ in range(4):
+            torch.compiler.reset()
+            assert_close(compiled(function, options=options)(x), function(x), atol=1e-2)
+    assert winners[1:] == [4, 8, 16]

@@ -8,8 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch._dynamo.backends.distributed import DDPOptimizer
 
-from .helpers import assert_close
+from inductor_ext.backend import backend
+
+from .helpers import assert_close, counting, mlp
 from .test_caches import folder  # noqa: F401
 
 
@@ -44,3 +48,15 @@ def test_ranks_match_eager_and_share_a_cache(tmp_path, device):
     for rank, before in zip(launch(tmp_path, device, ranks), cold, strict=True):
         assert rank["fsdp"]["counts"]["cache_hits"] and rank["functional"]["counts"]["cache_hits"]
         assert_close([each["compiled"] for each in rank.values()], [each["compiled"] for each in before.values()])
+
+
+def test_a_split_graph_survives_a_late_destructor():
+    def after_the_destructor(graph, examples):
+        torch._guards.TracingContext.get().fakify_first_call = False
+        return backend(graph, examples, options={"strict": True})
+
+    model, x = mlp("cpu", layers=2).requires_grad_(), torch.randn(4, 32)
+    splitter = DDPOptimizer(1024, after_the_destructor, first_bucket_cap=1024)
+    with counting() as counts:
+        assert_close(torch.compile(model, backend=splitter.compile_fn)(x), model(x))
+    assert counts["calls"] == 2

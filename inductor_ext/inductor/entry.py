@@ -1,11 +1,14 @@
 """Answers Dynamo: from the cache if it can, and otherwise by loading the compiler."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from .. import devices, progress, status
@@ -28,7 +31,23 @@ def _devices(graph: GraphModule) -> frozenset[str]:
     return frozenset(value.device.type for value in values if isinstance(value, torch.Tensor))
 
 
+@contextlib.contextmanager
+def _buckets_run_on_fakes() -> Iterator[None]:
+    """DDP calls each part of a split graph once with fake tensors, and sets a flag to say so.
+
+    Older releases clear it in a destructor, which the garbage collector may run while the next part compiles.
+    """
+    name, context = "fakify_first_call", TracingContext.try_get()
+    flag = property(
+        lambda each: each is context or vars(each)[name], lambda each, value: vars(each).update({name: value})
+    )
+    is_split = context and context.ddp_optimizer_ctx
+    with mock.patch.object(TracingContext, name, flag, create=True) if is_split else contextlib.nullcontext():
+        yield
+
+
 @uncollected()
+@_buckets_run_on_fakes()
 def compile_graph(
     graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, given: Mapping[str, Any]
 ) -> Function:
@@ -68,7 +87,7 @@ def _key(
     def setting(name: str) -> Any:
         return patches.get(name, getattr(torch._inductor.config, name))
 
-    context = torch._guards.TracingContext.try_get()
+    context = TracingContext.try_get()
     try:
         if setting("force_disable_caches") or not setting("fx_graph_cache") or setting("freezing"):
             raise keys.Uncacheable("Inductor's settings forbid it")

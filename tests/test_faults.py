@@ -14,6 +14,7 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.codegen import common
 
+import inductor_ext
 from inductor_ext.inductor import graphs, lowering
 from inductor_ext.wrappers import build
 
@@ -78,6 +79,22 @@ def test_eight_threads_share_a_model(device):
         results = list(threads.map(fast, inputs))
     assert counts["calls"] == 400
     assert_close(torch.stack(results), model(inputs))
+
+
+def test_a_compiled_model_serves_while_another_thread_traces():
+    model, x, served = mlp("cpu"), torch.randn(4, 32), []
+    fast = compiled(model)
+    expected = fast(x)
+
+    @inductor_ext.override(torch.ops.aten.erfinv.default, name="serving")
+    def serving(value):
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            served.append(thread.submit(fast, x).result())
+        return value
+
+    fast(x)
+    compiled(torch.erfinv)(x)
+    assert served and all(torch.equal(each, expected) for each in served)
 
 
 def test_out_of_host_memory_then_a_good_call():

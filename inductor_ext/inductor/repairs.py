@@ -90,8 +90,8 @@ def _in_order(mutate_to: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _only_this_thread_traces() -> contextlib.AbstractContextManager[Any]:
-    """Older releases refuse every thread's compiled calls while one thread traces."""
-    return torch._dynamo.config.patch(force_compile_during_fx_trace=True)
+    """Older releases refuse every thread's compiled calls while one thread traces. Patches may be per thread."""
+    return mock.patch.object(torch._dynamo.config._config["force_compile_during_fx_trace"], "default", True)
 
 
 def _zero_times_integers_only(add_patterns: Callable[[Any], None]) -> Callable[[Any], None]:

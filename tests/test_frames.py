@@ -135,15 +135,28 @@ def guards_only(graph, examples):
 @pytest.fixture
 def verdicts():
     """Whether each call was let through quickly. Dynamo's own tree must agree with every yes."""
-    seen, unsound, check = [], [], frames._Gate.check
+    seen, unsound, guard, decide = [], [], frames._Gate.guard, frames._Gate.decide
 
-    def checked(gate, variables):
-        seen.append(gate.accepts(variables))
-        if seen[-1] and not gate.root.check(variables):
-            unsound.append(gate.root.check_verbose(variables))
-        return check(gate, variables)
+    def slowly(gate, variables):
+        seen[-1] = False
+        return decide(gate, variables)
 
-    with mock.patch.object(frames._Gate, "check", checked), torch._dynamo.config.patch(recompile_limit=64):
+    def watched(gate):
+        admit = guard(gate)
+
+        def check(variables):
+            seen.append(True)
+            verdict = admit(variables)
+            if verdict and not gate.root.check(variables):
+                unsound.append(gate.root.check_verbose(variables))
+            return verdict
+
+        return check
+
+    with (
+        mock.patch.multiple(frames._Gate, guard=watched, decide=slowly),
+        torch._dynamo.config.patch(recompile_limit=64),
+    ):
         yield seen
     assert not unsound
 
@@ -160,7 +173,7 @@ def test_an_edit_is_seen_at_the_next_call(edit, verdicts):
     fast = torch.compile(model, backend=guards_only, fullgraph=True)
     for _ in range(4):
         fast(TOKENS)
-    assert verdicts[1:] == [True, True]
+    assert verdicts == [False, True, True]
     with contextlib.ExitStack() as undo:
         EDITS[edit](model, undo)
         for _ in range(4):
@@ -248,6 +261,28 @@ def test_inputs_that_meet_or_part(change, verdicts):
     for case in [(False, 0, 0)] * 4 + [change] * 4:
         assert_close(call(fast, *case), call(function, *case))
     assert verdicts.count(True) == 4
+
+
+def test_layers_that_are_compiled_one_by_one_share_an_entry(verdicts):
+    model = Model()
+    model.layers = nn.Sequential(*(nn.Sequential(*(Layer(model.options).eval() for _ in range(2))) for _ in range(4)))
+    fast, x = torch.compile(lambda layer, x: layer(x), backend=guards_only), torch.randn(2, 4)
+    for edited in (None, None, None, 2):
+        if edited:
+            model.layers[edited][1].gain = -1.0
+        for layer in model.layers:
+            assert_close(fast(layer, x), layer(x))
+    assert verdicts[1:12] == [True] * 11
+
+
+def test_a_tensor_subclass_leaves_the_guards_to_dynamo(verdicts):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model, x = mlp("cpu", layers=6), TwoTensor(torch.randn(2, 32), torch.randn(2, 32))
+    fast = torch.compile(model, backend=guards_only)
+    for _ in range(4):
+        assert_close(fast(x).b, model(x).b)
+    assert verdicts == [False] * 3
 
 
 def test_threads_share_a_model_whose_parameter_is_being_replaced():

@@ -191,6 +191,17 @@ PyObject* paths(PyObject*, PyObject* const* args, Py_ssize_t) {
       [&] { return bind(std::make_unique<Paths>(args[0], PyLong_AsSize_t(args[1])), hold_method, call_method); });
 }
 
+// admit(checks, decide, globals, variables): whether both checks pass, if there are any, or else decide(variables).
+PyObject* admit(PyObject*, PyObject* const* args, Py_ssize_t) {
+  if (PyList_GET_SIZE(args[0])) {
+    Owned first = retain(items(args[0])[0]), second = retain(items(args[0])[1]);
+    Owned verdict(PyObject_CallFunctionObjArgs(first.get(), args[3], args[2], nullptr));
+    if (verdict.get() == Py_True) verdict.reset(PyObject_CallOneArg(second.get(), args[3]));
+    if (verdict.get() != Py_False) return verdict.release();
+  }
+  return PyObject_CallOneArg(args[1], args[3]);
+}
+
 // fetch(access, key, object) takes one step.
 PyObject* fetch(PyObject*, PyObject* const* args, Py_ssize_t) {
   return guarded([&] {
@@ -268,6 +279,7 @@ PyObject* counters(PyObject*, PyObject*) {
 PyMethodDef functions[] = {
     {"load", load, METH_VARARGS, nullptr},
     {"paths", method(paths), METH_FASTCALL, nullptr},
+    {"admit", method(admit), METH_FASTCALL, nullptr},
     {"fetch", method(fetch), METH_FASTCALL, nullptr},
     {"start_gpu", start_gpu, METH_VARARGS, nullptr},
     {"start_native", start_native, METH_O, nullptr},

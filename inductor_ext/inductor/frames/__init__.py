@@ -1,5 +1,6 @@
 """Shortens, and corrects, what Dynamo does on each call before it reaches a compiled graph."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from torch._dynamo import convert_frame, symbolic_convert
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import CheckFunctionManager, GuardManagerWrapper
 
-from .. import anticipation
+from .. import anticipation, host
 from . import arguments, guards
 
 log = logging.getLogger(__name__)
@@ -21,16 +22,20 @@ _RESTATE_EVERY = 16  # times as many misses as before
 
 
 class _Gate:
-    """Lets through what a restatement of the guards accepts. Dynamo's own tree decides on the rest."""
+    """Lets through what a restatement of the guards accepts. Dynamo's own tree decides on the rest.
+
+    The quick way runs no Python, in which Dynamo would take a Ctrl-C for a failed guard.
+    """
 
     def __init__(self, root: Any, module: dict[str, Any]) -> None:
         self.root, self.module = root, module
-        self.accepts: Callable[[dict[str, Any]], bool] = lambda _: False
+        self.checks: list[Callable[..., bool]] = []
         self.misses, self.restate_at = 0, 1
 
-    def check(self, variables: dict[str, Any]) -> bool:
-        if self.accepts(variables):
-            return True
+    def guard(self) -> Callable[[dict[str, Any]], bool]:
+        return functools.partial(host.adapter().admit, self.checks, self.decide, self.module)
+
+    def decide(self, variables: dict[str, Any]) -> bool:
         if not self.root.check(variables):
             return False
         self.misses += 1
@@ -38,16 +43,15 @@ class _Gate:
             self._restate(variables)
         return True
 
-    @anticipation.uncollected()
     def _restate(self, variables: dict[str, Any]) -> None:
         try:
-            accepts = guards.restated(self.root, variables, self.module)
-        except guards.Unsupported as reason:
-            log.info("Dynamo checks this frame's guards, because of %s", reason)
+            checks = guards.restated(self.root, variables, self.module)
+        except Exception as reason:
+            log.info("Dynamo checks this frame's guards itself: %r", reason)
             return
         self.restate_at *= _RESTATE_EVERY
         if self.root.check(variables):  # another thread may have changed the model meanwhile
-            self.accepts = accepts
+            self.checks[:] = checks
 
 
 class _Gated(GuardManagerWrapper):
@@ -74,7 +78,7 @@ def _quick_guards(code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
     if len(output.guards) >= _FEWEST_GUARDS:
         wrapper = made.guard_manager
         wrapper.gate = RootGuardManager()
-        wrapper.gate.add_lambda_guard(_Gate(wrapper.root, output.global_scope).check, ["Dynamo's guards"], None)
+        wrapper.gate.add_lambda_guard(_Gate(wrapper.root, output.global_scope).guard(), ["Dynamo's guards"], None)
         wrapper.__class__ = _Gated
     return made
 

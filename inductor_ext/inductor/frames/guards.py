@@ -17,10 +17,11 @@ from torch._C._dynamo.guards import DictGuardManager
 from .. import host
 from .paths import Access, Path
 
-Trail = tuple[str, ...]  # the sources of a guard manager and of those above it
+Lineage = tuple[str, ...]  # the sources of a guard manager and of those above it
 
 _SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
+_INDEXING = ("ListGetItemGuardAccessor", "TupleGetItemGuardAccessor", "GetItemGuardAccessor")
 _ALIASING = ("OBJECT_ALIASING", "NO_TENSOR_ALIASING")
 # A copied tree would check these against the thread's state as the whole tree last saw it.
 _DISPATCHING = ("TENSOR_MATCH", "DISPATCH_KEY_SET_MATCH")
@@ -39,6 +40,7 @@ _STEPS = {
     "FuncDefaultsGuardAccessor": Path(Access.ATTRIBUTE, "__defaults__"),
     "FuncKwDefaultsGuardAccessor": Path(Access.ATTRIBUTE, "__kwdefaults__"),
 }
+_literal = functools.lru_cache(ast.literal_eval)
 
 
 class Unsupported(Exception):
@@ -51,8 +53,8 @@ def _is_constant(value: Any) -> bool:
     return type(value) in _SCALARS or isinstance(value, enum.Enum)
 
 
-def _is_builtin(value: Any, method: str) -> bool:
-    return any(getattr(type(value), method, None) is getattr(kind, method) for kind in (dict, list, tuple))
+def _is_builtin(value: Any, method: str, kinds: tuple[type, ...] = (dict, list, tuple)) -> bool:
+    return any(getattr(type(value), method, None) is getattr(kind, method) for kind in kinds)
 
 
 def _step(accessor: Any, value: Any) -> Path | None:
@@ -66,10 +68,7 @@ def _step(accessor: Any, value: Any) -> Path | None:
     key = found[1][1:-1] if found[1] else int(found[2])
     if kind in ("DictGetItemGuardAccessor", "FrameLocalsGuardAccessor"):
         return Path(Access.DICT_ITEM, key)
-    is_sequence = kind in ("ListGetItemGuardAccessor", "TupleGetItemGuardAccessor") and _is_builtin(
-        value, "__getitem__"
-    )
-    return Path(Access.ITEM, key) if is_sequence or kind == "GetItemGuardAccessor" else None
+    return Path(Access.ITEM, key) if kind in _INDEXING and _is_builtin(value, "__getitem__", (list, tuple)) else None
 
 
 def _tensor(text: str, value: Any) -> tuple[torch.Tensor, list[int]]:
@@ -78,9 +77,6 @@ def _tensor(text: str, value: Any) -> tuple[torch.Tensor, list[int]]:
     if not found or not is_plain:
         raise Unsupported(text)
     return value, [-1 if each is None else each for part in found.groups() for each in _literal(part)]
-
-
-_literal = functools.lru_cache(ast.literal_eval)
 
 
 def _below(manager: Any) -> Iterator[Any]:
@@ -95,20 +91,20 @@ class _Plan:
         self.left: set[str] = set()
         self.slots: dict[int, int] = {}
         self.related: list[Any] = []  # kept so that no address in `slots` is used twice
-        self.holders: dict[Any, list[Trail]] = collections.defaultdict(list)  # of each aliasing guard
+        self.holders: dict[Any, list[Lineage]] = collections.defaultdict(list)  # of each aliasing guard
         self.split: set[Any] = set()  # aliasing guards with an end that no path reaches
 
-    def leave(self, manager: Any, above: Trail) -> None:
-        trail = (*above, manager.get_source())
-        self.left.update(trail)
+    def leave(self, manager: Any, above: Lineage) -> None:
+        lineage = (*above, manager.get_source())
+        self.left.update(lineage)
         for leaf in manager.get_leaf_guards():
             if type(leaf).__name__ in _DISPATCHING:
-                raise Unsupported(trail[-1])
+                raise Unsupported(lineage[-1])
             self.split.add(leaf)
         for child in _below(manager):
-            self.leave(child, trail)
+            self.leave(child, lineage)
 
-    def follow(self, manager: Any, step: Path | None, parent: Any, above: Trail) -> list[Path]:
+    def follow(self, manager: Any, step: Path | None, parent: Any, above: Lineage) -> list[Path]:
         """The path for a manager, or none if it is left to Dynamo."""
         try:
             value = self.fetch(step.access, step.key, parent) if step else None
@@ -119,29 +115,29 @@ class _Plan:
         self.leave(manager, above)
         return []
 
-    def path(self, manager: Any, step: Path, value: Any, trail: Trail) -> Path:
+    def path(self, manager: Any, step: Path, value: Any, lineage: Lineage) -> Path:
         fields: dict[str, Any] = {}
         children: list[Path] = []
         for leaf in manager.get_leaf_guards():
-            if (checks := self._checks(leaf, value, trail)) is None:
-                self.left.update(trail)
+            if (checks := self._checks(leaf, value, lineage)) is None:
+                self.left.update(lineage)
                 self.split.add(leaf)
             else:
                 children += checks.pop("children", ())
                 fields |= checks
         for accessor, child in zip(manager.get_accessors(), manager.get_child_managers(), strict=True):
             is_hidden = isinstance(value, torch.Tensor)  # Dynamo reads a tensor's attributes past __torch_function__
-            children += self.follow(child, None if is_hidden else _step(accessor, value), value, trail)
+            children += self.follow(child, None if is_hidden else _step(accessor, value), value, lineage)
         if isinstance(manager, DictGuardManager):
             keys, fields["type"] = tuple(value), id(type(value))
             children.append(Path(Access.KEYS, constant=(keys,)))
             for index, (_, child) in manager.get_key_value_managers().items():
-                children += self.follow(child, Path(Access.DICT_ITEM, keys[index]), value, trail) if child else []
+                children += self.follow(child, Path(Access.DICT_ITEM, keys[index]), value, lineage) if child else []
         if isinstance(value, list | tuple):  # whose own `__getitem__` is assumed
             fields["type"] = id(type(value))
         return step._replace(children=children, **fields)
 
-    def _checks(self, leaf: Any, value: Any, trail: Trail) -> dict[str, Any] | None:
+    def _checks(self, leaf: Any, value: Any, lineage: Lineage) -> dict[str, Any] | None:
         """The fields of a path that imply the guard."""
         kind, typed = type(leaf).__name__, {"type": id(type(value))}
         if kind in ("TYPE_MATCH", "NOT_NONE"):
@@ -153,7 +149,7 @@ class _Plan:
         if kind in ("LENGTH_CHECK", "DICT_LENGTH") and _is_builtin(value, "__len__"):
             return {**typed, "children": [Path(Access.LENGTH, constant=(len(value),))]}
         if kind in _ALIASING:
-            self.holders[leaf].append(trail)
+            self.holders[leaf].append(lineage)
             self.related.append(value)
             return {"slot": self.slots.setdefault(id(value), len(self.slots))}
         texts = leaf.verbose_code_parts()
@@ -170,14 +166,14 @@ class _Plan:
 
 
 def _has_plain_keys(value: Any) -> bool:
-    return isinstance(value, dict) and _is_builtin(value, "__iter__") and {*map(type, value)} <= {str, int}
+    return _is_builtin(value, "__iter__", (dict,)) and {*map(type, value)} <= {str, int}
 
 
 def _lacking(names: list[str], value: Any) -> list[Path]:
-    """`hasattr` is slow to say no. A tensor's and a module's attributes are in known places."""
+    """`hasattr` is slow to say no. Dynamo's marks on a tensor, and a module's attributes, are in known places."""
     kind = type(value)
     unlisted = [Path(Access.DICT_ITEM, name, absent=True) for name in names]
-    if kind in (torch.Tensor, torch.nn.Parameter):
+    if kind in (torch.Tensor, torch.nn.Parameter) and all(name.startswith("_dynamo_") for name in names):
         return [Path(Access.INSTANCE_DICT, children=unlisted)]
     getters = {name: getattr(torch.nn.Module, name) for name in ("__getattr__", "__getattribute__")}
     if any(getattr(kind, name, None) is not getter for name, getter in getters.items()):
@@ -190,17 +186,19 @@ def _lacking(names: list[str], value: Any) -> list[Path]:
     ]
 
 
-def restated(root: Any, variables: dict[str, Any], module: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
-    """A quicker check that implies `root`'s, which these variables and the module's globals have just passed."""
+def restated(root: Any, variables: dict[str, Any], module: dict[str, Any]) -> list[Callable[..., bool]]:
+    """Two checks that together imply `root`, which these variables and the module's globals have just passed.
+
+    The first takes both, and the second only the variables.
+    """
     plan = _Plan()
-    local, shared = [], []
+    local, shared = [], Path()
     for accessor, child in zip(root.get_accessors(), root.get_child_managers(), strict=True):
         if accessor.repr() == "GlobalsGuardAccessor":
-            shared.append(plan.path(child, Path(), module, (child.get_source(),)))
+            shared = plan.path(child, Path(), module, (child.get_source(),))
         else:
             local += plan.follow(child, _step(accessor, variables), variables, ())
     local.sort(key=lambda path: not path.tensor)  # a call with other inputs is turned away before the model is walked
-    hold, modules = host.adapter().paths([Path(children=local), *shared], len(plan.slots))[0], (module,) * len(shared)
-    left = plan.left.union(*(trail for leaf in plan.split for trail in plan.holders.get(leaf, ())), [root.get_source()])
-    rest = root.clone_manager(lambda manager: manager.get_source() in left).check
-    return lambda variables: hold(variables, *modules) and rest(variables)
+    hold, _ = host.adapter().paths([Path(children=local), shared], len(plan.slots))
+    left = plan.left.union([root.get_source()], *(each for leaf in plan.split for each in plan.holders.get(leaf, ())))
+    return [hold, root.clone_manager(lambda manager: manager.get_source() in left).check]

@@ -425,8 +425,9 @@ def test_what_cannot_be_built(tmp_path):
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="it holds x86 code")
-def test_format_1_still_loads(load):
+def test_format_1_still_loads(load, monkeypatch):
     """It was built on torch 2.11, for avx2, and must never be built again."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     model, (args, kwargs) = Tied(), tied_inputs(9)
     for index, parameter in enumerate(model.parameters()):
         parameter.data = torch.arange(parameter.numel()).add(index).sin().view_as(parameter) / 8

@@ -27,6 +27,14 @@ def model_entry(name: str, suffix: str) -> str:
     return f"data/aotinductor/{name}/{name}.wrapper{suffix}"
 
 
+def _memory_file() -> int:
+    """Conda's Python is built without `os.memfd_create`."""
+    close_on_exec = 1
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"inductor_ext package", close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
 class Archive:
     def __init__(self, zipped: zipfile.ZipFile, path: str) -> None:
         self.zipped, self.path = zipped, path
@@ -60,7 +68,7 @@ class Archive:
         data = self.zipped.read(self.entries[model_entry(name, ".so")])
         with _lock:
             if (key := hashlib.sha256(data).digest()) not in _libraries:
-                with open(os.memfd_create("inductor_ext package"), "wb", closefd=False) as file:
+                with open(_memory_file(), "wb", closefd=False) as file:
                     file.write(data)
                 try:
                     _libraries[key] = ctypes.CDLL(f"/proc/self/fd/{file.name}")

@@ -17,13 +17,16 @@ test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -q -m slow
 
 # $(call sanitized,sanitizers,library). The compiler's flags are not in the cache's keys, so the cache is a new one.
-# A sanitizer's dlopen ignores the caller's run path, which cuDNN relies on.
-sanitized = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && TORCHINDUCTOR_CACHE_DIR=$$cache \
-	CXX="env -u LD_PRELOAD g++ -g1 -fno-sanitize-recover=all $(addprefix -fsanitize=,$(1))" \
+# A sanitizer's dlopen ignores the caller's run path, which cuDNN relies on. TSan cannot see OpenMP's barriers.
+sanitized = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	printf '\#!/bin/sh\nexec env -u LD_PRELOAD g++ -g1 -fno-sanitize-recover=all %s "$$@"\n' \
+		"$(addprefix -fsanitize=,$(1))" >$$cache/g++ && chmod +x $$cache/g++ && \
+	TORCHINDUCTOR_CACHE_DIR=$$cache CXX=$$cache/g++ \
 	LD_LIBRARY_PATH=$(abspath $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cudnn/lib)) \
 	LD_PRELOAD="$$(g++ -print-file-name=$(2)) $$(g++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 \
-	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 $(BIN)/python -m pytest -q -s tests/test_replay.py
+	OMP_NUM_THREADS=1 PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:use_sigaltstack=0 \
+	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 $(BIN)/python -m pytest -q -s \
+	tests/test_replay.py tests/test_frames.py
 
 test-sanitized: $(VENV)/installed
 	$(call sanitized,address undefined,libasan.so)

@@ -19,7 +19,9 @@ REPLAY = "scalars_change or mutated_input or callers_capture or failed_repointin
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a process has one driver")
 @pytest.mark.parametrize(
-    ("arch", "chosen"), [("gfx942", f"on_amd or {REPLAY}"), ("gfx950", "on_amd")], ids=["gfx942", "gfx950"]
+    ("arch", "chosen"),
+    [("gfx942", f"on_amd or {REPLAY}"), pytest.param("gfx950", "on_amd", marks=pytest.mark.slow)],
+    ids=["gfx942", "gfx950"],
 )
 def test_simulated(arch, chosen):
     files = [os.path.join(os.path.dirname(__file__), f"test_{name}.py") for name in ("rocm", "replay")]

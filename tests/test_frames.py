@@ -182,6 +182,24 @@ def test_an_edit_is_seen_at_the_next_call(edit, verdicts):
     _agrees(fast, model, TOKENS)
 
 
+def test_an_attribute_that_hot_code_stores_is_seen(verdicts):
+    """The interpreter specialises a store that has run often, and then bypasses the dict's usual code."""
+
+    def store(options, weights):
+        options.weights = weights
+
+    model = Model()
+    fast = torch.compile(model, backend=guards_only)
+    for weights in ([1.0, 2.0], [30.0, 2.0], [1.0, 2.0]):
+        for _ in range(4):
+            _agrees(fast, model, TOKENS)
+        for options in [Options() for _ in range(300)] + [model.options] * 300:
+            store(options, options.weights)
+        _agrees(fast, model, TOKENS)
+        store(model.options, weights)
+        _agrees(fast, model, TOKENS)
+
+
 def test_random_edits_of_several_models(verdicts):
     choice = random.Random(0).choice
     models = [Model() for _ in range(3)]

@@ -91,7 +91,7 @@ class Path {
 
   // A large path remembers the trail that it took from an object. If that keeps changing, its children do so instead.
   bool holds(PyObject* value, Walk& walk) {
-    if (!kDictsHaveVersions || size_ < kShortestTrail || misses_ > kMostMisses) return check(value, walk, nullptr);
+    if (size_ < kShortestTrail || misses_ > kMostMisses || !dicts_have_versions()) return check(value, walk, nullptr);
     auto known = trails_.find(value);
     bool is_known = known != trails_.end();
     if (is_known && known->second->words.are_intact()) {

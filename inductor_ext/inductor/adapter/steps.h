@@ -5,18 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "python.h"
+#include "versions.h"
 
 namespace ix {
-
-// Up to Python 3.12 every state of every dict has a number of its own.
-#if PY_VERSION_HEX < 0x030D0000
-inline const void* version_of(PyObject* dict) { return &reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
-constexpr bool kDictsHaveVersions = true;
-#else
-inline const void* version_of(PyObject* dict) { return dict; }
-constexpr bool kDictsHaveVersions = false;
-#endif
 
 // Each word lies in an object that the words before it prove to be alive, and of the right type.
 class Words {

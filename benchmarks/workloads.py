@@ -233,12 +233,8 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
 Workload = Callable[[Setting], Case]
 
 
-def _in(dtype: torch.dtype, workload: Callable[..., Case], **arguments: Any) -> Workload:
-    return lambda setting: workload(dataclasses.replace(setting, dtype=dtype), **arguments)
-
-
-def _narrow(workload: Callable[..., Case], **arguments: Any) -> Workload:
-    return lambda setting: workload(dataclasses.replace(setting, narrow=True), **arguments)
+def _in(dtype: torch.dtype, workload: Callable[..., Case], narrow: bool = False, **arguments: Any) -> Workload:
+    return lambda setting: workload(dataclasses.replace(setting, dtype=dtype, narrow=narrow), **arguments)
 
 
 LATENCY: dict[str, Workload] = {
@@ -270,8 +266,8 @@ DECODE: dict[str, Workload] = {
 GENERATE: dict[str, Workload] = {"llama_generate": llama_generate}
 HOST: dict[str, Workload] = {
     "tiny_mlp": functools.partial(mlp, width=8, layers=8, activation=torch.nn.Tanh),
-    "narrow_bert": _narrow(bert, batch=1, length=4),
-    "narrow_llama": _narrow(llama_decode, prompt=4),
+    "narrow_bert": _in(torch.bfloat16, bert, narrow=True, batch=1, length=4),
+    "narrow_llama": _in(torch.bfloat16, llama_decode, narrow=True, prompt=4),
 }
 GROUPS = {
     "latency": LATENCY,

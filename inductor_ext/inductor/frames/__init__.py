@@ -17,14 +17,14 @@ from . import arguments, guards
 
 log = logging.getLogger(__name__)
 
-_FEWEST_GUARDS = 100  # that repay a detour through Python
+_FEWEST_GUARDS = 100  # that repay a second guard manager
 _RESTATE_EVERY = 16  # times as many misses as before
 
 
 class _Gate:
     """Lets through what a restatement of the guards accepts. Dynamo's own tree decides on the rest.
 
-    The quick way runs no Python, in which Dynamo would take a Ctrl-C for a failed guard.
+    The quick way has no Python of its own, in which Dynamo would take a Ctrl-C for a failed guard.
     """
 
     def __init__(self, root: Any, module: dict[str, Any]) -> None:

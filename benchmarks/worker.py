@@ -111,6 +111,9 @@ class Worker:
         return {"first": time.perf_counter() - start + self._timed(self.input)}
 
     def warm_up(self) -> None:
+        for shape in self.case.earlier if self.mode != "eager" else ():
+            layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+            self._timed(self.input.new_ones(shape).contiguous(memory_format=layout))
         gc.collect()
         if self.gpu:
             torch.cuda.empty_cache()

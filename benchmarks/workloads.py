@@ -45,6 +45,7 @@ class Case:
     new_input: Callable[[], torch.Tensor]
     trains: bool = False
     compile: Callable[..., Any] = torch.compile
+    earlier: tuple[tuple[int, ...], ...] = ()  # the shapes of inputs that come first
 
 
 class Field(torch.nn.Module):
@@ -202,8 +203,8 @@ def pythia_decode(setting: Setting) -> Case:
     return Case(Decode(model, setting.tokens(3, 151)), lambda: setting.tokens(3, 1))
 
 
-def llama_prefill(setting: Setting) -> Case:
-    length = 512 if setting.shrunk else 2048
+def llama_prefill(setting: Setting, length: int = 2048) -> Case:
+    length = min(length, 512) if setting.shrunk else length
     return Case(Field(_llama(setting, use_cache=False), "logits"), lambda: setting.tokens(1, length))
 
 
@@ -231,6 +232,16 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
 
 
 Workload = Callable[[Setting], Case]
+
+
+def served(workload: Callable[..., Case], *earlier: tuple[int, ...], **arguments: Any) -> Workload:
+    """A model that has met inputs of the `earlier` shapes, so that Dynamo has made their sizes dynamic."""
+
+    def make(setting: Setting) -> Case:
+        case = workload(setting, **arguments)
+        return dataclasses.replace(case, earlier=earlier)
+
+    return make
 
 
 def _in(dtype: torch.dtype, workload: Callable[..., Case], narrow: bool = False, **arguments: Any) -> Workload:
@@ -263,6 +274,15 @@ DECODE: dict[str, Workload] = {
     **{f"llama_decode_b{batch}": functools.partial(llama_decode, batch=batch) for batch in (4, 16, 64)},
     "llama_decode_dynamic": llama_decode_dynamic,
 }
+_TEXTS, _PROMPTS, _IMAGES = ((1, 20), (2, 37)), ((1, 20), (1, 37)), ((1, 3, 224, 224), (2, 3, 224, 224))
+DYNAMIC: dict[str, Workload] = {
+    "bert_dynamic_2x50": served(bert, *_TEXTS, batch=2, length=50),
+    "bert_dynamic_64x256": served(bert, *_TEXTS, batch=64, length=256),
+    "resnet50_dynamic_3": served(LATENCY["resnet50_b1"], *_IMAGES, batch=3),
+    "resnet50_dynamic_64": served(LATENCY["resnet50_b1"], *_IMAGES, batch=64),
+    "llama_dynamic_50": served(llama_prefill, *_PROMPTS, length=50),
+    "llama_dynamic_2048": served(llama_prefill, *_PROMPTS),
+}
 GENERATE: dict[str, Workload] = {"llama_generate": llama_generate}
 HOST: dict[str, Workload] = {
     "tiny_mlp": functools.partial(mlp, width=8, layers=8, activation=torch.nn.Tanh),
@@ -275,6 +295,7 @@ GROUPS = {
     "held_out": HELD_OUT,
     "others": OTHERS,
     "decode": DECODE,
+    "dynamic": DYNAMIC,
     "generate": GENERATE,
     "host": HOST,
 }

@@ -39,7 +39,7 @@ def private_buffers(program: p.Program) -> set[str]:
     known = {step.symbol for step in prologue if isinstance(step, p.Read | p.Let)}
     exposed = {view.storage for view in p.views_in(program.outputs)}
     for step in program.steps:
-        if not (isinstance(step, p.Launch | p.Read | p.Region) or is_library_op(step)):
+        if not (isinstance(step, p.Launch | p.Read | p.Region) or p.only_launches(step) or is_library_op(step)):
             exposed.update(p.touched_by(step))
     return {
         storage.name

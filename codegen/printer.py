@@ -151,15 +151,26 @@ class _Printer:
                 return [tag, *(self._value(item) if kind == "number_as_tensor" else [cpp.word(item)])]
         return ["kInt", cpp.word(value)] if is_integer(value) else ["kFloat", cpp.float_bits(value, "fp64")]
 
-    def _steps(self, steps: Iterable[p.Step]) -> None:
-        follows = False
+    def _steps(self, steps: Iterable[p.Step], follows: bool = False) -> None:
+        """`follows` says that the last work on the stream is a launch."""
         for step in steps:
-            if isinstance(step, p.Launch) and step.grid:
-                self._launch(step, follows)
-                follows = True
-            else:
+            if not p.only_launches(step):
                 self._step(step)
                 follows &= isinstance(step, p.Declare | p.Allocate | p.Release | p.Let | p.Check)
+                continue
+            if isinstance(step, p.Launch):
+                self._launch(step, follows)
+            elif isinstance(step, p.Branch):
+                self._branch(step, follows)
+            else:
+                self._steps(p.bodies(step)[0], follows)
+            follows = True
+
+    def _branch(self, step: p.Branch, follows: bool = False) -> None:
+        with self._block(f"switch ({cpp.expression(step.selector)}) "):
+            for index, body in enumerate(step.bodies):
+                with self._block("default: " if index == len(step.bodies) - 1 else f"case {index}: ", " break;"):
+                    self._steps(body, follows)
 
     def _step(self, step: p.Step) -> None:
         match step:
@@ -197,12 +208,7 @@ class _Printer:
                 slots = [str(self.slots[name]) for name in step.storages]
                 self._call("host.bind", len(slots), [*slots, *self._values(step.values)])
             case p.Branch():
-                with self._block(f"switch ({cpp.expression(step.selector)}) "):
-                    for index, body in enumerate(step.bodies):
-                        with self._block(
-                            "default: " if index == len(step.bodies) - 1 else f"case {index}: ", " break;"
-                        ):
-                            self._steps(body)
+                self._branch(step)
             case p.Loop():
                 with self._block("for (;;) "):
                     self._steps(step.test)
@@ -246,7 +252,10 @@ class _Printer:
         baked: set[sympy.Symbol] = set()
         pinned: set[int] = set()
         scalars: list[tuple[Expr, str]] = []
-        for step in region.steps:
+        for step in p.walk(region.steps):
+            if p.bodies(step):
+                baked |= p.symbols_in(step.selector) if isinstance(step, p.Branch) else set()
+                continue
             views = p.views_in(step)
             baked |= symbols_of(self._address(view)[1] for view in views)
             if isinstance(step, p.Launch):

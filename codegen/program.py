@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import sympy
 
 from .dtypes import DTYPES
-from .expr import Expr, Values, span, symbols_of
+from .expr import Expr, Values, evaluate, span, symbols_of
 
 # A device is a GPU's index, or one of these.
 CPU = -1
@@ -53,6 +53,7 @@ class Param:
     name: str
     type: str
     dtype: str | None = None  # what a pointer points to
+    read_only: bool = False
 
 
 SCALAR_TYPES = ("i1", "i8", "i16", "i32", "i64", "u1", "u8", "u16", "u32", "u64", "fp32", "fp64")
@@ -198,6 +199,13 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Abreast:
+    """Launches that may run at the same time. To the planner they are one step."""
+
+    steps: tuple["Step", ...]
+
+
+@dataclass(frozen=True)
 class Region:
     """Steps that are recorded once and then replayed. Made by the planner."""
 
@@ -218,7 +226,9 @@ class Release:
     block: str
 
 
-Step = Declare | Read | Let | Check | Expect | Launch | Op | Bind | Branch | Loop | Region | Allocate | Release
+Step = (
+    Declare | Read | Let | Check | Expect | Launch | Op | Bind | Branch | Loop | Abreast | Region | Allocate | Release
+)
 
 
 @dataclass(frozen=True)
@@ -251,7 +261,7 @@ def bodies(step: Step) -> tuple[tuple[Step, ...], ...]:
             return step.bodies
         case Loop():
             return step.test, step.body
-        case Region():
+        case Abreast() | Region():
             return (step.steps,)
     return ()
 
@@ -262,17 +272,27 @@ def map_bodies(step: Step, change: Callable[[tuple[Step, ...]], tuple[Step, ...]
             return Branch(step.selector, tuple(map(change, step.bodies)))
         case Loop():
             return Loop(change(step.test), step.condition, change(step.body))
-        case Region():
-            return Region(change(step.steps))
+        case Abreast() | Region():
+            return type(step)(change(step.steps))
     return step
 
 
-def walk(steps: tuple[Step, ...]) -> Iterator[Step]:
-    """Every step, nested ones included."""
+def walk(steps: tuple[Step, ...], values: Values | None = None) -> Iterator[Step]:
+    """Every step, nested ones included. Given `values` for the sizes, only what they choose from among launches."""
     for step in steps:
         yield step
-        for body in bodies(step):
-            yield from walk(body)
+        inside = bodies(step)
+        if values is not None and isinstance(step, Branch) and only_launches(step):
+            inside = (inside[min(evaluate(step.selector, values), len(inside) - 1)],)
+        for body in inside:
+            yield from walk(body, values)
+
+
+def only_launches(step: Step) -> bool:
+    """Whether a step is GPU launches alone: one, several abreast, or a choice by size."""
+    if isinstance(step, Abreast | Branch):
+        return all(body and all(map(only_launches, body)) for body in bodies(step))
+    return isinstance(step, Launch) and bool(step.grid)
 
 
 def _leaves(value: Any, found: list[Any]) -> list[Any]:

@@ -41,8 +41,8 @@ class _Regions:
         self.outside = {at for at, step in enumerate(self.steps) if not self._recordable(step)}
 
     def _recordable(self, step: p.Step) -> bool:
-        if isinstance(step, p.Launch):
-            return bool(step.grid)
+        if p.only_launches(step):
+            return True
         if is_library_op(step):
             return all(self.storages[view.storage].device == self.device for view in p.views_in(step))
         return isinstance(step, p.Declare) or (isinstance(step, p.Expect) and step.view.storage in self.makers)
@@ -110,7 +110,8 @@ class _Regions:
         while True:
             runs, leave = [run for run in self._runs() if run], set[int]()
             for run in runs:
-                if sum(isinstance(self.steps[at], p.Launch | p.Op) for at in run) < SHORTEST_REGION:
+                work = p.walk(self.steps[run.start : run.stop], self.program.hints)
+                if sum(isinstance(step, p.Launch | p.Op) for step in work) < SHORTEST_REGION:
                     leave.update(run)
                 leave.update(at for at in run if is_library_op(self.steps[at]) and not self._fits(self.steps[at], run))
             if not leave:

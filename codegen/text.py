@@ -58,6 +58,8 @@ def _headline(step: p.Step, program: p.Program) -> str:
             return f"branch on {step.selector}"
         case p.Loop():
             return f"loop while {step.condition}"
+        case p.Abreast():
+            return "side by side"
         case p.Region():
             return "replay"
     return f"{type(step).__name__.lower()} {step.block}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from . import program as p
+from .abreast import access
 from .expr import Values, evaluate, is_integer
 from .lifetimes import is_library_op, lifetimes
 from .planner import Plan
@@ -54,6 +55,13 @@ def _verify_steps(program: p.Program, steps: tuple[p.Step, ...], defined: set[An
                 _verify_steps(program, step.body, tested)
             case p.Region():
                 defined = _verify_steps(program, step.steps, defined)
+            case p.Abreast():
+                _verify_steps(program, step.steps, defined)
+                _require(p.only_launches(step), "only launches can run abreast")
+                for one, other in itertools.combinations((access(program, each) for each in step.steps), 2):
+                    _require(
+                        not one.conflicts(other), f"launches abreast race for {sorted(one.touched & other.touched)}"
+                    )
             case _:
                 _require_defined(step, defined, user)
                 defined.update(p.bound_by(step))
@@ -131,9 +139,7 @@ def _verify_region(plan: Plan, region: p.Region) -> None:
                 stays = view.storage in made or plan.program.storages[view.storage].stable or (block and block.scratch)
                 _require(stays, f"a recorded library op uses {view.storage}, which moves between calls")
         else:
-            recordable = isinstance(step, p.Declare | p.Expect | p.Release) or (
-                isinstance(step, p.Launch) and step.grid
-            )
+            recordable = isinstance(step, p.Declare | p.Expect | p.Release) or p.only_launches(step)
             _require(recordable, f"a {type(step).__name__} step cannot be recorded")
 
 

@@ -1,10 +1,12 @@
 """Small Programs, written by hand."""
 
+import dataclasses
+
 from inductor_ext.codegen import expr
 from inductor_ext.codegen import program as p
 
 ROWS = expr.symbol("rows", positive=True)
-POINTERS = (p.Param("x", "ptr", "float32"), p.Param("y", "ptr", "float32"))
+POINTERS = (p.Param("x", "ptr", "float32", read_only=True), p.Param("y", "ptr", "float32"))
 
 
 def kernel(name, params):
@@ -17,6 +19,9 @@ KERNELS = {
 }
 
 
+EARLY = dataclasses.replace(kernel("early", (*POINTERS, p.Param("beside", "i32"))), dependent_launch=True)
+
+
 def matrix(name, rows, whole=False):
     return p.View(name, "float32", (rows, 8), (8, 1), whole=whole)
 
@@ -25,6 +30,11 @@ def relu(source, target, rows):
     return p.Launch(
         "relu", (matrix(source, rows), matrix(target, rows), 8 * rows), (expr.apply("floordiv", rows + 15, 16), 1, 1)
     )
+
+
+def early(source, target, rows):
+    """A launch that can run beside others."""
+    return p.Launch("early", (matrix(source, rows), matrix(target, rows), 0), (1, 1, 1))
 
 
 def mm(source, target, rows):
@@ -41,7 +51,8 @@ def program(steps, sizes, outputs, hint=4):
     storages["weight"] = p.Storage("weight", p.Origin.INPUT, 0, 256, stable=True)
     prologue = (p.Read(ROWS, p.View("x", whole=True), "size"),)
     views = tuple(matrix(name, sizes[name]) for name in outputs)
-    return p.Program("test", ("x", "weight"), storages, KERNELS, (*prologue, *steps), views, {ROWS: hint}, {0: "copy"})
+    kernels = KERNELS | {step.kernel: EARLY for step in p.walk(steps) if getattr(step, "kernel", None) == "early"}
+    return p.Program("test", ("x", "weight"), storages, kernels, (*prologue, *steps), views, {ROWS: hint}, {0: "copy"})
 
 
 def layer(rows):

@@ -270,6 +270,23 @@ def test_aot_compile_checks_its_overrides():
             use()
 
 
+def test_a_precompiled_frame_sees_a_parameter_unfrozen(folder, tmp_path):
+    def storable(guards):
+        others = set(torch._dynamo.guards.CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+        return [not (each.is_global or others & {each.guard_type, *each.derived_guard_types}) for each in guards]
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 4)), torch.ones(2, 4)
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        function = compiled(lambda model, x: model(x), fullgraph=True, options={"guard_filter_fn": storable})
+        function.aot_compile(((model, x), {})).save_compiled_function(str(tmp_path / "frame"))
+    loaded = torch.compiler.load_compiled_function(io.BytesIO((tmp_path / "frame").read_bytes()))
+    for _ in range(3):
+        assert_close(loaded(model, x), model(x))
+    model.requires_grad_()
+    with pytest.raises(RuntimeError, match="GuardManager check failed"):
+        loaded(model, x)
+
+
 def test_precompile_skips_tracing_until_an_override_changes(folder, tmp_path):
     script = """
         import sys, torch, inductor_ext

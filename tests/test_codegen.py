@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inductor_ext import codegen
-from inductor_ext.codegen import cpp, expr, planner, serialize, text, verifier
+from inductor_ext.codegen import abreast, cpp, expr, planner, serialize, text, verifier
 from inductor_ext.codegen import program as p
 from inductor_ext.wrappers import build
 from inductor_ext.wrappers.cache import Cache
@@ -173,6 +173,52 @@ def test_any_schedule_gets_a_valid_plan(data, replay):
     for plan in plans:
         verifier.verify_plan(plan)
     assert plans[-1].condition == 1
+
+
+@seeded
+@given(st.data(), st.booleans())
+def test_launches_side_by_side_compute_what_they_did_in_a_row(data, replay):
+    names, steps = ["x"], []
+    for index in range(data.draw(st.integers(1, 14))):
+        source, target = data.draw(st.sampled_from(names)), data.draw(st.sampled_from([f"b{index}"] * 9 + names))
+        steps += [p.Declare(target)] * (target not in names)
+        steps.append(data.draw(st.sampled_from([programs.early] * 5 + [programs.relu]))(source, target, 4))
+        names += [target] * (target not in names)
+    given = programs.program(steps, dict.fromkeys(names, 4), data.draw(st.lists(st.sampled_from(names), min_size=1)))
+
+    def results(program, places):
+        """Each value is its own history. Launches that are abreast write before any of them has read."""
+        memory = {"x": "x"}
+        for step in (
+            each for outer in program.steps for each in (p.bodies(outer)[0] if isinstance(outer, p.Region) else [outer])
+        ):
+            launches = [
+                [places.get(x.storage, x.storage) for x in each.args[:2]]
+                for each in p.walk((step,))
+                if isinstance(each, p.Launch)
+            ]
+            for source, target in launches:
+                assert [each for pair in launches for each in pair].count(target) == 1 + (source == target)
+                memory[target] = (memory[source], "again")
+        return [memory[places.get(view.storage, view.storage)] for view in program.outputs]
+
+    for plan in planner.plan(abreast.side_by_side(given), replay=replay):
+        verifier.verify_plan(plan)
+        assert results(plan.program, plan.places) == results(given, {})
+
+
+def test_branches_interleave_and_a_race_is_rejected():
+    pairs = ("xa", "ab", "xc", "cd")
+    steps = [step for source, target in pairs for step in (p.Declare(target), programs.early(source, target, 4))]
+    program = programs.program(steps, dict.fromkeys("xabcd", 4), "bd")
+    groups = [step.steps for step in abreast.side_by_side(program).steps if isinstance(step, p.Abreast)]
+    assert [[(x.args[1].storage, x.args[2]) for x in group] for group in groups] == [
+        [("a", 0), ("c", 1)],
+        [("b", 0), ("d", 1)],
+    ]
+    racing = programs.program([steps[0], steps[2], p.Abreast((steps[1], steps[3]))], dict.fromkeys("xab", 4), "b")
+    with pytest.raises(verifier.InvalidProgram, match=r"race for \['a'\]"):
+        verifier.verify_program(racing)
 
 
 def test_printed_expressions_have_pythons_values(tmp_path):

@@ -275,3 +275,13 @@ def test_registering_from_many_threads():
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda n: marked(aten.mm.default, name=f"n{n % 100}"), range(400)))
     assert sorted(each.name for each in inductor_ext.overrides.registered()) == sorted(f"n{n}" for n in range(100))
+
+
+def test_an_override_whose_result_has_derived_sizes_and_another_layout():
+    @inductor_ext.override("aten.avg_pool2d.default", name="pairs")
+    def pairs(x, *rest):
+        return (x[..., :-1:2, :] + x[..., 1::2, :]).contiguous(memory_format=torch.channels_last)
+
+    fast = compiled(lambda x: torch.nn.functional.avg_pool2d(x, (2, 1)).flatten(1), dynamic=True)
+    for x in (torch.randn(2, 3, 8, 5), torch.randn(4, 3, 12, 7)):
+        assert_close(fast(x), 2 * torch.nn.functional.avg_pool2d(x, (2, 1)).flatten(1))

@@ -11,7 +11,7 @@ from inductor_ext.kernels import tiles
 def test_blocks_are_powers_of_two(machine):
     machine = tiles.Machine(*machine)
     for m, n, k, itemsize in itertools.product((1, 19, 197), (8, 150, 3072), (16, 32, 256), (2, 4)):
-        product = tiles.matrix_tile(m, n, k, 1, itemsize, machine, joining=0.0)
+        product = tiles.matrix_tile(m, tiles.Product(n, k, 1, itemsize, machine), 0.0)
         others = tiles.vector_tile(n, k, 1, itemsize, machine), tiles.attention_tile(4, m, n, k, itemsize, machine)
         for tile in (product, *others):
             assert all(size.bit_count() == 1 for size in (*tile[:3], tile.warps)), tile

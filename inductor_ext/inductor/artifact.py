@@ -6,9 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._inductor.output_code import OutputCode
 
 from . import generators, host, workers  # noqa: F401  (a cached library may call the generators' ops)
+
+# So that a later graph takes these axes as dynamic from the start.
+_mark_dynamic = getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None) or (
+    runtime_wrappers.mark_dynamo_propagated_dynamic_indices
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Artifact:
     # Set if the graph can be called without AOTAutograd's wrapper: the inputs whose version that would have bumped.
     versioned_inputs: tuple[int, ...] | None = None
     overwritten: tuple[int, ...] = ()  # saved tensors whose memory a backward pass reuses
+    dynamic_outputs: tuple[tuple[int, set[int]], ...] = ()  # and the axes that the wrapper would have marked
 
     def load(self) -> tuple[Callable[[list[Any]], Any], Callable[..., Any]]:
         """The function that takes a list and empties it, and the one that stands in for AOTAutograd's wrapper."""
@@ -30,7 +37,15 @@ class Artifact:
             foreign.start()
         path = workers.cache().file(self.name, lambda draft: draft.write_bytes(self.library))
         loader = host.gpu_loader() if self.uses_gpu else 0
-        return host.adapter().load(os.fsencode(path), self.constants, loader, self.versioned_inputs or ())
+        boxed, plain = host.adapter().load(os.fsencode(path), self.constants, loader, self.versioned_inputs or ())
+
+        def marking(*args: Any) -> Any:
+            outputs = plain(*args)
+            for index, axes in self.dynamic_outputs:
+                _mark_dynamic(outputs[index], axes)
+            return outputs
+
+        return boxed, marking if self.dynamic_outputs else plain
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

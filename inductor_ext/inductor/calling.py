@@ -50,10 +50,16 @@ def versioned_inputs(dynamo_inputs: int, graph_inputs: int) -> tuple[int, ...] |
         and not context.guards_context.aotautograd_guards  # these come with inputs that were merged or removed
         and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.num_intermediate_bases)
         and all(info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for info in meta.output_info)
-        and not (meta.dynamic_outputs or meta.tokens or meta.is_rng_op_functionalized)
+        and not (meta.tokens or meta.is_rng_op_functionalized)
         and meta.grad_enabled_mutation is None
     )
     return tuple(meta.mutated_graph_handled_indices_seen_by_autograd) if plain else None
+
+
+def dynamic_outputs() -> tuple[tuple[int, set[int]], ...]:
+    """The outputs of the graph being compiled that have dynamic axes, and those axes."""
+    outputs = torch._guards.TracingContext.get().fw_metadata.output_info
+    return tuple((index, info.dynamic_dims) for index, info in enumerate(outputs) if info.dynamic_dims)
 
 
 def mutated_inputs(graph: GraphModule) -> tuple[int, ...]:

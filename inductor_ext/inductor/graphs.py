@@ -16,12 +16,13 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SymExprPrinter, free_unbacked_symbols
 
 from .. import codegen, progress
+from ..codegen.abreast import side_by_side
 from ..codegen.text import describe
 from ..errors import FallbackError
 from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
-from . import blocks, builtin, cpu_kernels, lowering, repairs, summary, workers, wrapper
+from . import blocks, builtin, calling, cpu_kernels, lowering, repairs, summary, workers, wrapper
 from .artifact import Artifact, Code
 from .builtin import rewrites, templates
 from .lowering import Signature
@@ -128,7 +129,10 @@ class GraphCompiler:
                     self.report.fallbacks.append(error.fallback)
                 raise
             _report_strides(schedule.graph, inputs)
-            lowered = lowered._replace(program=edit(lowered.program))
+            program = edit(lowered.program)
+            lowered = lowered._replace(
+                program=side_by_side(program) if self.selector.is_on(builtin.SIDE_BY_SIDE) else program
+            )
             return Printed(lowered, self._source(lowered.program), objects)
 
         progress.now("lowering")
@@ -154,6 +158,7 @@ class GraphCompiler:
         versioned: tuple[int, ...] | None = None,
     ) -> Any:
         pieces = blocks.called_by(graph).values()
+        dynamic = () if versioned is None else calling.dynamic_outputs()
         printed = self.printed(graph, inputs, kwargs, signature)
         if not isinstance(printed, Printed):  # the stock wrapper calls each block as an op
             for piece in pieces:
@@ -168,4 +173,4 @@ class GraphCompiler:
         progress.now("linking")
         name = build.build_wrapper(cache, printed.source, printed.images, linked).name
         uses = bool(program.gpus), "inductor_ext::native" in printed.source
-        return Code(Artifact(name, cache.read(name) or b"", *uses, constants, versioned, overwritten))
+        return Code(Artifact(name, cache.read(name) or b"", *uses, constants, versioned, overwritten, dynamic))

@@ -13,7 +13,7 @@ from ..errors import OverrideError
 from ..overrides.fingerprint import Fingerprint
 from ..overrides.registry import find_op
 from ..overrides.selection import Selector
-from . import host, keys, store, variants, workers
+from . import frames, host, keys, store, variants, workers
 from .request import Request
 
 
@@ -53,6 +53,7 @@ class Record:
 
     def load(self) -> Callable[..., Any]:
         self.check()
+        frames.load_exact_guards()
         for name, data in self.shared.items():
             if data and workers.cache().read(name) is None:
                 workers.cache().write(name, data)

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._subclasses.fake_tensor import maybe_get_fake_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
@@ -21,7 +22,7 @@ from ..overrides import languages
 from ..overrides.registry import Override, is_pattern, op_name
 from ..overrides.selection import Selector, call_with
 from . import foreign
-from .values import tensors_in
+from .values import tensors_in, typical
 
 Function = Callable[..., Any]
 
@@ -67,7 +68,15 @@ def _triton_is_traced() -> Iterator[None]:
 
 def _laid_out_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     axes = zip(a.shape, a.stride(), b.stride(), strict=True)
-    return all(statically_known_true(size == 1) or statically_known_true(ours == theirs) for size, ours, theirs in axes)
+    with disable_proxy_modes_tracing():
+        return all(statically_known_true(n == 1) or statically_known_true(ours == theirs) for n, ours, theirs in axes)
+
+
+def _empty_like(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The trace has not seen how the dynamic sizes of `expected` were computed, so it gets those of `actual`."""
+    order = sorted(range(expected.dim()), key=lambda axis: -typical(expected.stride(axis)))
+    dense = torch.empty_permuted(actual.shape, order, dtype=actual.dtype, device=actual.device)
+    return dense if _laid_out_alike(dense, expected) else actual.new_empty_strided(actual.shape, expected.stride())
 
 
 class _ValueOf(torch.autograd.Function):
@@ -166,7 +175,9 @@ class Call:
             expected.device,
             expected.dim(),
         )
-        if not same or not (free_unbacked_symbols(expected) or actual.shape == expected.shape):
+        with disable_proxy_modes_tracing():
+            fits = same and (free_unbacked_symbols(expected) or actual.shape == expected.shape)
+        if not fits:
             raise OverrideError(
                 f"{self.entry}: its {role} returns {described(actual)}, "
                 f"but {op_name(self.op)} needs {described(expected)}"
@@ -216,7 +227,7 @@ class Call:
                 if free_unbacked_symbols(expected):
                     actual = actual.contiguous()
                 elif not _laid_out_alike(actual, expected):
-                    actual = actual.new_empty_strided(expected.shape, expected.stride()).copy_(actual)
+                    actual = _empty_like(actual, expected).copy_(actual)
                 elif StorageWeakRef(actual.untyped_storage()) in taken:
                     actual = actual.clone()
                 taken.add(StorageWeakRef(actual.untyped_storage()))

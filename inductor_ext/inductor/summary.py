@@ -11,10 +11,10 @@ from ..wrappers import build
 from . import workers
 
 
-def _launches(steps: tuple[p.Step, ...]) -> list[str]:
+def _launches(program: p.Program, steps: tuple[p.Step, ...]) -> list[str]:
     return [
         step.kernel if isinstance(step, p.Launch) else step.name
-        for step in p.walk(steps)
+        for step in p.walk(steps, program.hints)
         if isinstance(step, p.Launch | p.Op)
     ]
 
@@ -22,7 +22,8 @@ def _launches(steps: tuple[p.Step, ...]) -> list[str]:
 def _replay(program: p.Program, plan: Plan, enabled: bool) -> str:
     regions = [step for step in plan.program.steps if isinstance(step, p.Region)]
     if regions:
-        outside = dict.fromkeys(_launches(tuple(step for step in plan.program.steps if not isinstance(step, p.Region))))
+        rest = tuple(step for step in plan.program.steps if not isinstance(step, p.Region))
+        outside = dict.fromkeys(_launches(program, rest))
         return f"yes, as {len(regions)} graph{'s' * (len(regions) > 1)}" + (
             f", around {', '.join(outside)}" if outside else ""
         )
@@ -40,7 +41,7 @@ def summarise(program: p.Program, plans: Sequence[Plan], source: str, replay: bo
     steps = plan.program.steps
     return GraphSummary(
         kind=program.name,
-        launches=len(_launches(steps)),
+        launches=len(_launches(program, steps)),
         python_ops=tuple(
             dict.fromkeys(s.name for s in p.walk(steps) if isinstance(s, p.Op) and s.kind is p.OpKind.PYTHON)
         ),

@@ -12,17 +12,19 @@ from torch._inductor.runtime import compile_tasks
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import GridExpr
 from torch._inductor.virtualized import V
+from triton import Config
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ..codegen import expr
 from ..codegen import program as p
+from ..codegen.abreast import BESIDE
 from ..codegen.regions import COPY_BLOCK
 from ..errors import FallbackError, FallbackReason
 from ..kernels.columns import sum_columns
 from ..kernels.copy import copy_bytes
 from ..wrappers.cache import digest
-from . import binaries, keys, sizes, tuning, workers
+from . import binaries, keys, sizes, sources, tuning, workers
 from .builtin import templates
 from .scope import Builder
 
@@ -81,20 +83,6 @@ def column_sums(target: p.View, source: p.View, builder: Builder) -> p.Launch:
     return p.Launch(kernel.name, (target, source, *source.sizes, None, None), (programs, 1, 1))
 
 
-def _with_wait(source: str, function_name: str) -> str | None:
-    """The source of a kernel that may start before the last one ends, or None for one that should not.
-
-    It waits before it touches memory. Built-in kernels have their own wait.
-    """
-    if "from inductor_ext.kernels" in source:
-        return source
-    head, found, rest = source.partition(f"\ndef {function_name}(")
-    if not found or "custom_kernel=True" in head or "launch_cooperative_grid': True" in head:
-        return None
-    signature, _, body = rest.partition("\n")
-    return f"{head}{found}{signature}\n    wait(True)\n{body}\nfrom inductor_ext.kernels.common import wait\n"
-
-
 class TritonKernel:
     """Starts compiling when it is defined, and settles on one configuration by rule or by timing."""
 
@@ -103,24 +91,28 @@ class TritonKernel:
         compile_tasks._set_triton_ptxas_path()
         getattr(compile_tasks, "_set_triton_libdevice_path", lambda: None)()
         is_hopper = templates.machine(V.graph.get_current_device_or_throw()).hopper
-        waiting = _with_wait(source, function_name) if dependent_launch and is_hopper else None
-        self.dependent, source = waiting is not None, waiting or source
-        self.key = digest(source)
-        path = workers.cache().text(f"kernel_{self.key}.py", source)
+        self.source = sources.edited(source, function_name, dependent_launch=dependent_launch and is_hopper)
+        self.key = digest(self.source.text)
+        path = workers.cache().text(f"kernel_{self.key}.py", self.source.text)
         module = compile_tasks._reload_python_module(self.key, str(path), set_sys_modules=False)
         self.tuner = tuner = getattr(module, function_name)
+        tuner.triton_meta["signature"].update(self.source.added)
+        self.ladder = [templates.Rung(*each) for each in getattr(module, "LADDER", ())]
+        if self.ladder:
+            tuner.configs = [Config({sources.RUNG: n}, x.warps, x.stages) for n, x in enumerate(self.ladder)]
         self.device = tuner.device_props.index
         self.descends = (
             tuning.can_time(tuner) and tuner.inductor_meta.get("coordinate_descent_tuning") and tuner.size_hints
         )
-        contenders = tuning.contenders(tuner) if tuning.can_time(tuner) and not self.descends else []
+        contenders = tuning.contenders(tuner) if tuning.can_time(tuner) and not (self.descends or self.ladder) else []
         self.configs = contenders if len(contenders) > 1 else tuning.ranked(tuner)
         self.choice = f"choice-{digest(self.key, keys.machine({'cuda'}))}" if len(contenders) > 1 else None
         self.compiling: dict[int, concurrent.futures.Future[binaries.Binary]] = {}
         self.chosen: int | None = None
         if self.choice and (known := workers.cache().read(self.choice)):
             self.chosen = int(known)
-        for index in range(len(self.configs)) if self.choice and self.chosen is None else [self.chosen or 0]:
+        needs_all = self.ladder or (self.choice and self.chosen is None)
+        for index in range(len(self.configs)) if needs_all else [self.chosen or 0]:
             self._start(index)
 
     def _start(self, index: int) -> concurrent.futures.Future[binaries.Binary]:
@@ -133,10 +125,14 @@ class TritonKernel:
         return self.compiling[index]
 
     @functools.cached_property
-    def argument_names(self) -> list[str]:
-        """What Inductor passes to a launch, in order."""
+    def _launcher_names(self) -> list[str]:
         names = [param.name for param in self.tuner.fn.params if not param.is_constexpr]
         return names + list(self.tuner.inductor_meta.get("extra_launcher_args", ()))
+
+    @property
+    def argument_names(self) -> list[str]:
+        """What Inductor passes to a launch, in order."""
+        return [name for name in self._launcher_names if name not in self.source.added]
 
     def _usable(self) -> Iterator[int]:
         limit = getattr(torch.cuda.get_device_properties(self.device), "shared_memory_per_block_optin", math.inf)
@@ -146,9 +142,10 @@ class TritonKernel:
         self.chosen = index
         workers.cache().write(str(self.choice), str(index).encode())
 
-    def _grid(self, config: Any, args: Mapping[str, Any]) -> tuple[expr.Expr, ...]:
+    def _grid(self, index: int, args: Mapping[str, Any]) -> tuple[expr.Expr, ...]:
         """Inductor states a grid as arithmetic on the arguments' names, which is run here on symbols."""
-        grid = GridExpr.from_meta(self.tuner.inductor_meta, config)
+        rung = {"fixed_grid": self.ladder[index].grid} if self.ladder else {}
+        grid = GridExpr.from_meta(self.tuner.inductor_meta | rung, self.configs[index])
         names: dict[str, Any] = {"max": sympy.Max, "min": sympy.Min}
         for name, value in args.items():
             if sizes.is_number(value):
@@ -173,7 +170,7 @@ class TritonKernel:
                 continue
             value = args[name]
             if kind.startswith("*"):
-                pairs.append((p.Param(name, "ptr", _POINTEES.get(kind[1:])), value))
+                pairs.append((p.Param(name, "ptr", _POINTEES.get(kind[1:]), self.source.only_reads(name)), value))
             elif kind in p.SCALAR_TYPES:
                 pairs.append((p.Param(name, kind), value))
             elif kind.startswith("tensordesc") and (found := next(descriptors, None)) and not found["fp4_padded"]:
@@ -195,9 +192,9 @@ class TritonKernel:
         compiled = self._start(index).result()
         if torch.version.hip and compiled.metadata.launch_cooperative_grid:
             raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs a cooperative launch")
-        pairs, grid = self._parameters(compiled, args), self._grid(self.configs[index], args)
+        pairs, grid = self._parameters(compiled, args), self._grid(index, args)
         kernel = builder.kernels.get(name) or _record(
-            name, self.device, compiled, [param for param, _ in pairs], self.dependent
+            name, self.device, compiled, [param for param, _ in pairs], self.source.waits
         )
         scratch: list[p.View | None] = []
         for kind in _SCRATCH:
@@ -210,10 +207,22 @@ class TritonKernel:
         assert isinstance(kernel, p.GpuKernel)
         return kernel, p.Launch(name, (*(value for _, value in pairs), *scratch), grid)
 
-    def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Launch:
+    def _by_size(self, args: Mapping[str, Any], builder: Builder) -> p.Branch:
+        launches = []
+        for index in range(len(self.ladder)):
+            kernel, launch = self._launch(index, f"{self.name}_{index}", args, builder)
+            builder.kernels[kernel.name] = kernel
+            launches.append((launch,))
+        programs = math.prod(launches[0][0].grid)
+        return p.Branch(sum(expr.apply("gt", programs, each.most) for each in self.ladder[:-1]), tuple(launches))
+
+    def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Step:
         """While the kernel awaits timing, this is only one of its possible launches."""
+        args = {**args, BESIDE: 0}
+        if self.ladder:
+            return self._by_size(args, builder)
         if self.descends and self.chosen is None:
-            if found := tuning.descend(self.tuner, [args[name] for name in self.argument_names], builder):
+            if found := tuning.descend(self.tuner, [args[name] for name in self._launcher_names], builder):
                 self.chosen = len(self.configs)
                 self.configs.append(found)
         index = next(self._usable(), None) if self.chosen is None else self.chosen

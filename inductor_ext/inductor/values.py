@@ -53,3 +53,8 @@ def device_code(device: torch.device) -> int:
     if device.type not in ("cpu", "meta"):
         raise FallbackError(FallbackReason.DEVICE, f"a tensor is on the device {device}")
     return CPU if device.type == "cpu" else META
+
+
+def typical(size: Any) -> int:
+    """A size as it was traced. To look adds no guard."""
+    return size if isinstance(size, int) else size.node.hint

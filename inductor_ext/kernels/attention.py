@@ -40,9 +40,9 @@ def _absorb(
 @triton.jit
 def attention_tile(
     Q: Tensor, K: Tensor, V: Tensor, MASK: Tensor, q_at: Tuple, k_at: Tuple, v_at: Tuple, mask_at: Tuple, keys: Tensor,
-    KV_HEADS: Constant, GROUP: Constant, QUERIES: Constant, D: Constant, DV: Constant, SCALE: Constant,
+    KV_HEADS: Constant, GROUP: Constant, queries: Tensor, D: Constant, DV: Constant, SCALE: Constant,
     CAUSAL: Constant, MASK_KIND: Constant, SKIP: Constant, BM: Constant, BN: Constant, BD: Constant, BDV: Constant,
-    SPLITS: Constant, HOPPER: Constant,
+    SPLITS: Constant, HOPPER: Constant, beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """The grid is (batch * key heads, tiles of rows, splits of the keys). The tuples are strides.
 
@@ -51,8 +51,8 @@ def attention_tile(
     """
     batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     rows = tl.program_id(1) * BM + tl.arange(0, BM)
-    real = rows < GROUP * QUERIES
-    head, query = kv_head * GROUP + rows // QUERIES, rows % QUERIES
+    real = rows < GROUP * queries
+    head, query = kv_head * GROUP + rows // queries, rows % queries
     d, dv = tl.arange(0, BD), tl.arange(0, BDV)
     share = tl.cdiv(keys, BN * SPLITS) * BN
     start = tl.program_id(2) * share
@@ -62,7 +62,7 @@ def attention_tile(
     K += batch * k_at[0] + kv_head.to(tl.int64) * k_at[1] + d[:, None] * k_at[3]
     V += batch * v_at[0] + kv_head.to(tl.int64) * v_at[1] + dv[None, :] * v_at[3]
     MASK += batch * mask_at[0] + (head * mask_at[1] + query * mask_at[2])[:, None]
-    wait(HOPPER)
+    wait(HOPPER, beside)
     Q += batch * q_at[0] + (head * q_at[1] + query * q_at[2])[:, None] + d[None, :] * q_at[3]
     q = tl.load(Q, real[:, None] & (d[None, :] < D), 0.0)
     state = tl.zeros((BM, BDV), tl.float32), tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
@@ -97,14 +97,14 @@ def attention_tile(
 
 @triton.jit
 def join_splits(
-    TOTALS: Tensor, STATISTICS: Tensor, ROWS: Constant, DV: Constant, SPLITS: Constant,
-    BM: Constant, BS: Constant, BDV: Constant, HOPPER: Constant,
+    TOTALS: Tensor, STATISTICS: Tensor, ROWS: Tensor, DV: Constant, SPLITS: Constant,
+    BM: Constant, BS: Constant, BDV: Constant, HOPPER: Constant, beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """TOTALS is [rows, splits, DV]. STATISTICS is [rows, splits, 2]: each split's top score and its weight."""
     rows, dv = tl.program_id(0) * BM + tl.arange(0, BM)[:, None], tl.arange(0, BDV)
     at = rows * SPLITS + tl.arange(0, BS)[None, :]
     inside = (rows < ROWS) & (tl.arange(0, BS)[None, :] < SPLITS)
-    wait(HOPPER)
+    wait(HOPPER, beside)
     tops, weights = tl.load(STATISTICS + 2 * at, inside, float("-inf")), tl.load(STATISTICS + 2 * at + 1, inside, 0.0)
     totals = tl.load(
         TOTALS + at[:, :, None] * DV + dv[None, None, :], inside[:, :, None] & (dv < DV)[None, None, :], 0.0

@@ -4,16 +4,33 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+# What a template sees where these are not among its parameters.
+beside = tl.constexpr(0)
+RUNG = tl.constexpr(0)
+
 
 @triton.jit
-def wait(HOPPER: tl.constexpr) -> None:
+def wait(HOPPER: tl.constexpr, beside: tl.tensor = 0) -> None:
     """Returns when every earlier kernel has finished. Only what none of them writes may be read before this.
 
     The next kernel may then start, and run as far as its own wait. Any sooner, it would crowd this one out.
+
+    So whatever ran before the last kernel to wait is finished. A kernel that needs no more than that runs `beside`
+    the others, and must end in `catch_up`.
     """
     if HOPPER:
-        cuda.gdc_wait()
+        if beside != 0:
+            tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+        else:
+            cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def catch_up(beside: tl.tensor) -> None:
+    """Keeps this kernel from ending before the last one, for the sake of the next."""
+    if (beside != 0) & (tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0):
+        cuda.gdc_wait()
 
 
 @triton.jit

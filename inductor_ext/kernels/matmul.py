@@ -45,7 +45,7 @@ def _load(pointers: Tensor, inside: Tensor, MASKED: Constant, ONCE: Constant = F
 def vector_tile(
     X: Tensor, W: Tuple, BIAS: Tuple, GAIN: Tensor, SHIFT: Tensor, N: Tuple, K: Constant, x_k: Constant, w_n: Constant,
     HAS_BIAS: Constant, GATED: Constant, NORM: Constant, HAS_GAIN: Constant, HAS_SHIFT: Constant, EPSILON: Constant,
-    BN: Constant, BK: Constant, RAGGED: Constant, STILL: Constant, HOPPER: Constant,
+    BN: Constant, BK: Constant, RAGGED: Constant, STILL: Constant, HOPPER: Constant, beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """One row times weights whose K axis is contiguous. NORM is 1 for RMS norm and 2 for layer norm.
 
@@ -54,7 +54,7 @@ def vector_tile(
     weight, bias, columns, n, inside = _columns(tl.program_id(0), W, BIAS, N, BN, GATED)
     k = tl.arange(0, BK)[None, :]
     if not STILL:
-        wait(HOPPER)
+        wait(HOPPER, beside)
     at = columns[:, None] * w_n + k
     w = _load(weight + at, inside[:, None] & (k < K), RAGGED, True)
     if GATED:
@@ -68,7 +68,7 @@ def vector_tile(
         if GATED:
             second = tl.load(BIAS[1] + columns, inside).to(tl.float32)
     if STILL:
-        wait(HOPPER)
+        wait(HOPPER, beside)
     x = _load(X + k * x_k, k < K, BK != K).to(tl.float32)
     scale = 1.0
     if NORM == 2:
@@ -87,12 +87,24 @@ def vector_tile(
 
 
 @triton.jit
-def _start(W: Tuple, BYTES: Tuple, HOPPER: Constant) -> None:
+def _start(W: Tuple, BYTES: Tuple, HOPPER: Constant, beside: Tensor) -> None:
     program = tl.program_id(0) + tl.num_programs(0) * (tl.program_id(1) + tl.num_programs(1) * tl.program_id(2))
     if HOPPER:
         for index in tl.static_range(len(W)):
             prefetch(W[index], BYTES[index], program, tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2))
-    wait(HOPPER)
+    wait(HOPPER, beside)
+
+
+@triton.jit
+def place(BM: Constant) -> Tuple:
+    """This program's tile of rows and of columns. Large tiles go in bands, whose rows stay in the cache."""
+    row, column = tl.program_id(0), tl.program_id(1)
+    if BM >= 128:
+        at = row + column * tl.num_programs(0)
+        row, column = tl.swizzle2d(
+            at // tl.num_programs(1), at % tl.num_programs(1), tl.num_programs(0), tl.num_programs(1), 8
+        )
+    return row, column
 
 
 @triton.jit
@@ -110,17 +122,20 @@ def matrix_tile(
     X: Tensor, W: Tuple, BIAS: Tuple, BYTES: Tuple, M: Tensor, N: Tuple, K: Tensor,
     x_m: Tensor, x_k: Tensor, w_k: Tensor, w_n: Tensor, HAS_BIAS: Constant, GATED: Constant, TF32: Constant,
     BM: Constant, BN: Constant, BK: Constant, splits: Tensor, RAGGED_N: Constant, RAGGED_K: Constant, HOPPER: Constant,
+    beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """The grid is (tiles of M, tiles of N, splits of K). BYTES says how much of each weight to prefetch."""
-    weight, bias, columns, n, inside = _columns(tl.program_id(1), W, BIAS, N, BN, GATED)
-    m = tl.program_id(0) * BM + tl.arange(0, BM)
+    row_tile, column_tile = place(BM)
+    weight, bias, columns, n, inside = _columns(column_tile, W, BIAS, N, BN, GATED)
+    m = row_tile * BM + tl.arange(0, BM)
     steps = (K + BK * splits - 1) // (BK * splits)
     k = tl.program_id(2) * steps * BK + tl.arange(0, BK)
     x_at = X + m[:, None] * x_m + k[None, :] * x_k
     w_at = k[:, None] * w_k + columns[None, :] * w_n
-    _start(W, BYTES, HOPPER)
-    first_bias = _bias(bias, columns, inside, HAS_BIAS)
-    second_bias = _bias(BIAS[len(W) - 1], columns, inside, HAS_BIAS and GATED)
+    _start(W, BYTES, HOPPER, beside)
+    if BN <= 64:  # a wider tile has no registers to keep them in
+        first_bias = _bias(bias, columns, inside, HAS_BIAS)
+        second_bias = _bias(BIAS[len(W) - 1], columns, inside, HAS_BIAS and GATED)
     first = tl.zeros((BM, BN), tl.float32)
     second = first
     for step in range(steps):
@@ -132,14 +147,18 @@ def matrix_tile(
         first = product(x, _load(weight + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), first, TF32)
         if GATED:
             second = product(x, _load(W[1] + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), second, TF32)
+    if BN > 64:
+        first_bias = _bias(bias, columns, inside, HAS_BIAS)
+        second_bias = _bias(BIAS[len(W) - 1], columns, inside, HAS_BIAS and GATED)
     return first + first_bias, second + second_bias, m[:, None], n[None, :], (m[:, None] < M) & inside[None, :]
 
 
 @triton.jit
 def convolution_tile(
-    X: Tensor, W: Tensor, BIAS: Tensor, BYTES: Constant, M: Constant, N: Constant, C: Constant, GROUPS: Constant,
-    SIZE: Constant, OUT: Constant, KERNEL: Constant, STRIDE: Constant, PADDING: Constant, DILATION: Constant,
+    X: Tensor, W: Tensor, BIAS: Tensor, BYTES: Constant, BATCH: Tensor, N: Constant, C: Constant, GROUPS: Constant,
+    SIZE: Tuple, OUT: Tuple, KERNEL: Constant, STRIDE: Constant, PADDING: Constant, DILATION: Constant,
     HAS_BIAS: Constant, TF32: Constant, BM: Constant, BN: Constant, BK: Constant, SPLITS: Constant, HOPPER: Constant,
+    beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """A product whose rows are output pixels. X and W are dense, with channels last. Pairs are (height, width).
 
@@ -149,16 +168,18 @@ def convolution_tile(
     K: tl.constexpr = KERNEL[0] * RUN
     STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
     RAGGED_K: tl.constexpr = STEPS * BK * SPLITS != K
-    m = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    row_tile, column_tile = place(BM)
+    m = row_tile * BM + tl.arange(0, BM)[:, None]
+    is_pixel = m < BATCH * OUT[0] * OUT[1]
     TILES: tl.constexpr = (N + BN - 1) // BN
     PIXEL: tl.constexpr = C * GROUPS
-    group = tl.program_id(1) // TILES
-    n = tl.program_id(1) % TILES * BN + tl.arange(0, BN)
+    group = column_tile // TILES
+    n = column_tile % TILES * BN + tl.arange(0, BN)
     n, real = n + group * N, n < N
     top = m // OUT[1] % OUT[0] * STRIDE[0] - PADDING[0]
     left = m % OUT[1] * STRIDE[1] - PADDING[1]
     corner = X + ((m // (OUT[0] * OUT[1]) * SIZE[0] + top) * SIZE[1] + left) * PIXEL + group * C
-    _start((W,), (BYTES,), HOPPER)
+    _start((W,), (BYTES,), HOPPER, beside)
     bias = _bias(BIAS, n, real, HAS_BIAS)
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(STEPS):
@@ -169,7 +190,7 @@ def convolution_tile(
             along = first % RUN // BK * BK + tl.arange(0, BK)[None, :]  # spelled so that its alignment shows
         else:
             row, column, along = k[None, :] // RUN, k[None, :] % RUN // C, k[None, :] % RUN
-        x_inside, w_inside = m < M, real[None, :]
+        x_inside, w_inside = is_pixel, real[None, :]
         if PADDING[0] > 0:
             x_inside &= (top + row * DILATION[0] >= 0) & (top + row * DILATION[0] < SIZE[0])
         if PADDING[1] > 0:
@@ -181,4 +202,4 @@ def convolution_tile(
             along += column * (DILATION[1] * PIXEL - C)
         x = tl.load(corner + row * (DILATION[0] * SIZE[1] * PIXEL) + along, x_inside, 0.0)
         total = product(x, _load(W + n[None, :] * K + k[:, None], w_inside, RAGGED_K or N % BN != 0), total, TF32)
-    return total + bias, m, n[None, :], (m < M) & real[None, :]
+    return total + bias, m, n[None, :], is_pixel & real[None, :]

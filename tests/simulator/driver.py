@@ -48,6 +48,9 @@ class Launch:
     grid: tuple
     arguments: list
 
+    def is_beside(self):
+        return any(p.name == "beside" and raw[0] for p, raw in zip(self.function.params, self.arguments, strict=False))
+
     def __call__(self):
         interpreter.run(self.function.compiled, self.function.params, self.arguments, self.grid)
 
@@ -63,6 +66,7 @@ class Driver:
         self.captures = {}  # stream -> nodes so far
         self.executables = set()
         self.unordered = set()  # nodes that wait for no other
+        self.early = set()  # nodes that may start before the last one ends
         self.launched_on = []
         self._thread = threading.local()
         self._handles = itertools.count(0x1000, 8)
@@ -244,6 +248,7 @@ class Driver:
         pair = [ctypes.c_size_t.from_address(each).value for each in (first, second)]
         assert pair == self.objects[graph][-2:] and ctypes.string_at(edge, 3) == b"\1\0\1"
         self.unordered.remove(pair[1])
+        self.early.add(pair[1])
 
     def cuGraphGetNodes(self, graph, nodes, count):
         _store(count, len(self.objects[graph]))
@@ -264,8 +269,12 @@ class Driver:
         nodes[node] = self._launch(params.function, params.size, params.arguments)
 
     def cuGraphLaunch(self, executable, stream):
+        """Launches that are side by side run last first, which is the order most likely to show a race."""
         assert stream not in self.captures
-        for work in list(self.objects[executable].values()):
+        groups = []
+        for node, work in self.objects[executable].items():
+            groups.append([work, *(groups.pop() if node in self.early and work.is_beside() else ())])
+        for work in itertools.chain(*groups):
             self.enqueue(stream, work)
 
     def cuGraphExecDestroy(self, executable):

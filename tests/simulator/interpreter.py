@@ -92,7 +92,7 @@ def _interpreting(function):
             (_builder, "create_dot", _dot),
             (_builder, "create_masked_load", _with_boolean_mask(_builder.create_masked_load, 1)),
             (_builder, "create_masked_store", _with_boolean_mask(_builder.create_masked_store, 2)),
-            (tl, "inline_asm_elementwise", lambda *args, **kwargs: None),  # only ever a prefetch
+            (tl, "inline_asm_elementwise", lambda *args, **kwargs: None),  # only ever a prefetch or a fence
             (cuda, "gdc_wait", lambda: None),
             (cuda, "gdc_launch_dependents", lambda: None),
             *((libdevice, name, _math(name)) for name in _MATH.split()),

@@ -84,9 +84,10 @@ class GpuCall final : public Gpu {
   void launch(int index, bool follows, const Word* words) override {
     const Kernel& kernel = loaded_.kernels[index];
     Launch& launch = thread_launch();
-    chained_ &= follows;
-    if (!launch.resolve(driver_, kernel, words, call_.data)) return;
-    bool dependent = std::exchange(chained_, true);
+    // A kernel may be told not to wait for the one before it. If that one has no work, it must follow the rest in full.
+    bool has_work = launch.resolve(driver_, kernel, words, call_.data);
+    bool dependent = std::exchange(chained_, has_work) && follows;
+    if (!has_work) return;
     if (recording_) return recording_->add(capturing_, launch, kernel, words, dependent);
     ++plain_launches_;
     if (kernel.context == loaded_.context) return launch.enqueue(driver_, stream_, dependent);

@@ -53,6 +53,7 @@ FUSIONS = {
     _rewrite("weight_prefetch", MATMUL): _imported("fusion.prefetches"),
 }
 DEPENDENT_LAUNCH = _switch("dependent_launch")
+SIDE_BY_SIDE = _switch("side_by_side")
 COMBINED_LAUNCH = _switch("combined_launch")
 REPEATED_BLOCKS = _switch("repeated_blocks")
 QUICK_ENTRY = _switch("quick_entry")
@@ -75,6 +76,7 @@ OVERRIDES = (
     ATTENTION,
     *FUSIONS,
     DEPENDENT_LAUNCH,
+    SIDE_BY_SIDE,
     COMBINED_LAUNCH,
     REPEATED_BLOCKS,
     QUICK_ENTRY,

@@ -4,14 +4,15 @@ import functools
 import math
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import empty_strided, lowerings, register_lowering
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels import tiles
-from ..values import library
+from ..values import library, typical
 from . import templates
 
 aten = torch.ops.aten
@@ -25,6 +26,7 @@ OP = torch.ops.inductor_ext.attention.default
 _SMALL_FLOPS = 2e9
 _SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e6
 _FEW_ROWS = 16
+_UNSPLIT_KEYS = 1024
 _SKIP_BYTES = 4 << 20  # with less to read, waiting for the mask costs more than the blocks that it saves
 
 
@@ -44,12 +46,12 @@ def applies(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> bool:
-    """The number of keys may be dynamic."""
+    """The batch and the lengths may be dynamic. Those that were traced then decide."""
     operands = [each for each in (q, k, v, mask) if each is not None]
     if (
         dropout_p
         or (torch.is_grad_enabled() and any(each.requires_grad for each in operands))
-        or free_unbacked_symbols(operands)
+        or not templates.is_addressable(*operands)
     ):
         return False
     if (
@@ -58,8 +60,10 @@ def applies(
         or not isinstance(scale, float | int | None)
     ):
         return False
-    fixed = (*q.shape, *k.shape[:2], *v.shape[:2], v.shape[3])
-    if not all(isinstance(n, int) and n for n in fixed) or k.shape[:2] != v.shape[:2] or k.shape[0] != q.shape[0]:
+    fixed = (q.shape[1], q.shape[3], k.shape[1], v.shape[1], v.shape[3])
+    if not all(isinstance(n, int) for n in fixed) or k.shape[1] != v.shape[1]:
+        return False
+    if not all(statically_known_true(each.shape[0] == q.shape[0]) for each in (k, v)):
         return False
     keys = k.shape[2]
     if (
@@ -69,14 +73,19 @@ def applies(
         or not templates.has_matrix_units(q)
     ):
         return False
-    reaches = (templates.reach(each.shape, each.stride()) for each in operands)
-    if any(isinstance(each, int) and each >= templates.INDEX_LIMIT for each in reaches):
-        return False
-    if q.shape[1] // k.shape[1] * q.shape[2] <= _FEW_ROWS or "attention" in templates.lacking.get():
+    if _are_few(q.shape[1] // k.shape[1] * q.shape[2]) or "attention" in templates.lacking.get():
         return True
-    return isinstance(keys, int) and 4 * q.numel() * keys <= (
-        _SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOPS_WITHOUT_MATRIX_UNITS
-    )
+    if not all(isinstance(n, int) for n in (*q.shape, keys)):
+        # Keys are not split for dynamic queries, so they must not grow far beyond those.
+        is_bounded = statically_known_true(keys == q.shape[2]) or statically_known_true(keys <= _UNSPLIT_KEYS)
+        if not is_bounded or q.dtype not in templates.HALF:
+            return False
+    flops = 4 * typical(q.numel()) * typical(keys)
+    return flops <= (_SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOPS_WITHOUT_MATRIX_UNITS)
+
+
+def _are_few(rows: Any) -> bool:
+    return isinstance(rows, int | sympy.Integer) and bool(rows <= _FEW_ROWS)
 
 
 def compute(
@@ -89,8 +98,8 @@ def compute(
 @register_lowering(OP, type_promotion_kind=None)
 def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
     inputs = {"Q": templates.in_memory(q), "K": templates.in_memory(k), "V": templates.in_memory(v)}
-    batch, heads, queries, d = map(int, q.get_size())
-    kv_heads, keys, dv = int(k.get_size()[1]), k.get_size()[2], int(v.get_size()[3])
+    (batch, _, queries, _), keys = q.get_size(), k.get_size()[2]
+    heads, d, kv_heads, dv = (int(node.get_size()[axis]) for node, axis in ((q, 1), (q, 3), (k, 1), (v, 3)))
     if mask is not None:
         inputs["MASK"] = templates.in_memory(
             lowerings[aten.expand](ir.TensorBox(templates.in_memory(mask)), [batch, heads, queries, keys])
@@ -98,49 +107,61 @@ def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any
     device, dtype, group = q.get_device(), q.get_dtype(), heads // kv_heads
     machine = templates.machine(device)
     block_d, block_dv = (max(16, tiles.power_of_two(each)) for each in (d, dv))
-    typical = V.graph.sizevars.optimization_hint(keys)
-    planned = typical if keys.is_number else max(typical, 1024)  # a cache that is growing
-    tile = tiles.attention_tile(
-        batch * kv_heads, group * queries, planned, max(block_d, block_dv), dtype.itemsize, machine
-    )
+    typical_batch, typical_keys = map(V.graph.sizevars.optimization_hint, (batch, keys))
+    width = max(block_d, block_dv), dtype.itemsize, machine
+    if (batch * queries).is_number or _are_few(group * queries):
+        planned = typical_keys if keys.is_number else max(typical_keys, 1024)  # a cache that is growing
+        ladder: tiles.Ladder = (
+            (tiles.attention_tile(typical_batch * kv_heads, int(group * queries), planned, *width), 0),
+        )
+    else:
+        ladder = tiles.attention_ladder(typical_keys if keys.is_number else 1024, *width)
+    tile = ladder[0][0]
     kind = 0 if mask is None else 1 if mask.get_dtype() == torch.bool else 2
-    skip = bool(kind) and batch * kv_heads * typical * (d + dv) * dtype.itemsize > _SKIP_BYTES
+    skip = bool(kind) and typical_batch * kv_heads * typical_keys * (d + dv) * dtype.itemsize > _SKIP_BYTES
     names = ["Q", "K", "V", "MASK" if kind else "Q"]
-    layouts = ", ".join(f"({{{{stride({name!r})}}}})" for name in names)
+    layouts, length = ", ".join(f"({templates.strides(name)})" for name in names), templates.size("Q", 2)
     body = [
         f"result, top, weight, batch, query, head, column, real = attention_tile({', '.join(names)}, {layouts}, "
-        f"{{{{size('K', 2)}}}}, {kv_heads}, {group}, {queries}, {d}, {dv}, {scale}, {causal}, {kind}, {skip}, "
-        f"{tile.rows}, {tile.columns}, {block_d}, {block_dv}, {tile.splits}, {machine.hopper})",
+        f"{templates.size('K', 2)}, {kv_heads}, {group}, {length}, {d}, {dv}, {scale}, {causal}, {kind}, {skip}, "
+        f"BM, BN, {block_d}, {block_dv}, {tile.splits}, {machine.hopper}, beside)",
         f"inside = real & (column < {dv})",
-        f"row = (batch * {queries} + query) * {heads} + head",
+        f"row = (batch * {length} + query) * {heads} + head",
     ]
-    rows, shape = batch * queries * heads, (tile.rows, block_dv)
-    grid = (batch * kv_heads, tiles.ceil_div(group * queries, tile.rows), tile.splits)
+    rows = batch * queries * heads
     layout = ir.FixedLayout(device, dtype, [rows, dv])
-    attend = functools.partial(templates.launch, "attention.attention_tile", shape=shape, grid=grid, tile=tile)
+    attend = functools.partial(
+        templates.launch,
+        "attention.attention_tile",
+        grid=(batch * kv_heads, templates.tiles_of(group * queries, tile.rows), tile.splits),
+        tiles=[each for each, _ in ladder],
+        rungs=[
+            templates.Rung(most, ("_grid_0", templates.fewer(1, tile, each), 1), each.warps, each.stages)
+            for each, most in ladder
+        ],
+        width=str(block_dv),
+    )
     if tile.splits == 1:
         result = attend(inputs, body, layout, ("row", "column"))
     else:
         statistics = empty_strided([rows, tile.splits, 2], None, dtype=torch.float32, device=device)
-        inputs["STATISTICS"] = statistics = templates.in_memory(statistics)
+        inputs["OUT_STATISTICS"] = statistics = templates.in_memory(statistics)
         body += [
             "split = tl.program_id(2) + 0 * row",
-            f"tl.store(STATISTICS + (row * {tile.splits} + split) * 2, top, real)",
-            f"tl.store(STATISTICS + (row * {tile.splits} + split) * 2 + 1, weight, real)",
+            f"tl.store(OUT_STATISTICS + (row * {tile.splits} + split) * 2, top, real)",
+            f"tl.store(OUT_STATISTICS + (row * {tile.splits} + split) * 2 + 1, weight, real)",
         ]
         partial = ir.FixedLayout(device, torch.float32, [rows, tile.splits, dv])
-        totals = attend(inputs, body, partial, ("row", "split", "column"), written=[statistics])
+        totals = attend(inputs, body, partial, ("row", "split", "column"))
         result = _joined(templates.in_memory(totals), statistics, layout, block_dv, machine.hopper)
     return lowerings[aten.permute](lowerings[aten.view](result, [batch, queries, heads, dv]), [0, 2, 1, 3])
 
 
 def _joined(totals: Any, statistics: Any, layout: Any, width: int, hopper: bool) -> Any:
-    rows, splits, dv = map(int, totals.get_size())
+    rows, splits, dv = totals.get_size()
     body = [
-        f"result, row, column, inside = join_splits(TOTALS, STATISTICS, {rows}, {dv}, {splits}, 1, "
-        f"{tiles.power_of_two(splits)}, {width}, {hopper})"
+        f"result, row, column, inside = join_splits(TOTALS, STATISTICS, {templates.size('TOTALS', 0)}, {dv}, {splits}, "
+        f"BM, {tiles.power_of_two(int(splits))}, BN, {hopper}, beside)"
     ]
     inputs, tile = {"TOTALS": totals, "STATISTICS": statistics}, tiles.Tile(1, width, 1, warps=1)
-    return templates.launch(
-        "attention.join_splits", inputs, body, layout, ("row", "column"), (1, width), (rows, 1, 1), tile
-    )
+    return templates.launch("attention.join_splits", inputs, body, layout, ("row", "column"), (rows, 1, 1), [tile])

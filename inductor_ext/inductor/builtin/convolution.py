@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv
 
 from ...kernels import tiles
-from ..values import library
+from ..values import library, typical
 from . import matmul, templates
 
 aten = torch.ops.aten
@@ -32,8 +34,9 @@ def _pairs(*values: Pair) -> list[tuple[int, int]]:
     return [(each[0], each[-1]) for each in values]
 
 
-def _output_size(size: Pair, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> tuple[int, ...]:
-    return tuple((size[n] + 2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1) // stride[n] + 1 for n in (0, 1))
+def _output_size(size: Sequence[Any], kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> tuple[Any, ...]:
+    divide = FloorDiv if isinstance(size[0], sympy.Expr) else operator.floordiv
+    return tuple(divide(size[n] + 2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1, stride[n]) + 1 for n in (0, 1))
 
 
 def _fake(
@@ -68,13 +71,14 @@ class _Call(NamedTuple):
         return x, weight, self.bias, (1, self.stride[0]), (0, self.padding[0]), (1, self.dilation[0])
 
     def multiplications(self) -> float:
-        """Infinite for a convolution that these kernels do not take."""
+        """At the sizes that were traced. Infinite for a convolution that these kernels do not take."""
         known = all(isinstance(n, int) for n in (*self.stride, *self.padding, *self.dilation, self.groups))
         taken = not self.transposed and self.x.dim() in (3, 4) and self.x.dtype in templates.FLOATS
-        if not (known and taken and templates.is_static(*self[:3])):
+        if not (known and taken and templates.is_static(self.weight) and templates.is_addressable(*self[:3])):
             return float("inf")
         x, weight, _, *steps = self.planar()
-        return len(x) * math.prod(_output_size(x.shape[2:], weight.shape[2:], *steps)) * weight.numel()
+        batch, _, *size = map(typical, x.shape)
+        return batch * math.prod(_output_size(size, weight.shape[2:], *steps)) * weight.numel()
 
     def run(self, op: Any, *more: Any) -> torch.Tensor:
         result = op(*self.planar(), *more)
@@ -91,6 +95,8 @@ def applies(*args: Any) -> bool:
     if flops > _SMALL_FLOPS or not templates.has_matrix_units(call.x):
         return False
     vectorised = call.weight.shape[1] % 8 == 0
+    if not templates.is_static(call.x):  # the others would lose by far if it grew
+        return vectorised and call.groups == 1 and call.x.dtype in templates.HALF
     return (vectorised and call.groups <= _MOST_GROUPS) or (call.groups == 1 and flops <= _SMALL_FLOPS / 4)
 
 
@@ -101,8 +107,10 @@ def compute(*args: Any) -> torch.Tensor:
 
 def is_small_depthwise(*args: Any) -> bool:
     call = _Call(*args)
-    small = call.multiplications() <= (1e18 if "convolution" in templates.lacking.get() else _SMALL_DEPTHWISE)
-    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and call.weight[0].numel() <= 49
+    is_lacking = "convolution" in templates.lacking.get()
+    small = call.multiplications() <= (1e18 if is_lacking else _SMALL_DEPTHWISE)
+    taps = 49 if is_lacking or templates.is_static(call.x) else 9
+    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and call.weight[0].numel() <= taps
 
 
 def compute_depthwise(*args: Any) -> torch.Tensor:
@@ -121,21 +129,26 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
     inputs = {"X": _channels_last(x), "W": _channels_last(weight)}
     if bias is not None:
         inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))
-    (batch, all_channels, *size), (n, channels, *kernel) = (map(int, each.get_size()) for each in (x, weight))
-    out, groups = _output_size(size, kernel, stride, padding, dilation), all_channels // channels
+    (batch, all_channels, *size), (n, channels, *kernel) = x.get_size(), map(int, weight.get_size())
+    out, groups = _output_size(size, kernel, stride, padding, dilation), int(all_channels) // channels
     m, k, machine = batch * out[0] * out[1], channels * kernel[0] * kernel[1], templates.machine(x.get_device())
     share = machine._replace(processors=max(1, machine.processors // groups))
-    joining = matmul.cost_of_joining()
-    tile = tiles.matrix_tile(m, n // groups, k, 1, x.get_dtype().itemsize, share, joining=joining, run=channels)
-    shapes = ", ".join(str(tuple(each)) for each in (size, out, kernel, stride, padding, dilation))
+    ladder = matmul.ladder_for(m, tiles.Product(n // groups, k, 1, x.get_dtype().itemsize, share, channels))
+    chosen, given = [tile for tile, _ in ladder], [templates.size("X", axis) for axis in (2, 3)]
+    made = (f"({given[n]} + {2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1}) // {stride[n]} + 1" for n in (0, 1))
+    shapes = ", ".join("({}, {})".format(*each) for each in (given, made, kernel, stride, padding, dilation))
     product = (
         f"result, row, column, inside = convolution_tile(X, W, {'W' if bias is None else 'BIAS'}, "
-        f"{matmul.prefetched([inputs['W']])[0]}, {m}, {n // groups}, {channels}, {groups}, {shapes}, "
-        f"{bias is not None}, {tf32}, {tile.rows}, {tile.columns}, {tile.depth}, {tile.splits}, {machine.hopper})"
+        f"{matmul.prefetched([inputs['W']])[0]}, {templates.size('X', 0)}, {n // groups}, {channels}, {groups}, "
+        f"{shapes}, {bias is not None}, {tf32}, BM, BN, {templates.by_rung(each.depth for each in chosen)}, "
+        f"{chosen[0].splits}, {machine.hopper}, beside)"
     )
-    grid = (tiles.ceil_div(m, tile.rows), groups * tiles.ceil_div(n // groups, tile.columns), tile.splits)
-    regular = groups == 1 or n // groups % tile.columns == 0
-    pixels = matmul.finish("matmul.convolution_tile", inputs, [product], (m, n), grid, tile, regular)
+
+    def column_tiles(tile: tiles.Tile) -> int:
+        return groups * tiles.ceil_div(n // groups, tile.columns)
+
+    regular = groups == 1 or all(n // groups % each.columns == 0 for each in chosen)
+    pixels = matmul.finish("convolution_tile", inputs, [product], (m, n), ladder, column_tiles, regular)
     return lowerings[aten.permute](lowerings[aten.view](pixels, [batch, *out, n]), [0, 3, 1, 2])
 
 
@@ -144,7 +157,7 @@ def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair
     """A pointwise kernel with a load for each tap, which Inductor fuses with what follows."""
     load, load_weight = _channels_last(x).make_loader(), weight.make_loader()
     load_bias = None if bias is None else bias.make_loader()
-    (batch, channels, *size), kernel = map(int, x.get_size()), [int(n) for n in weight.get_size()[2:]]
+    (batch, channels, *size), kernel = x.get_size(), [int(n) for n in weight.get_size()[2:]]
 
     def wide(value: Any) -> Any:
         return ops.to_dtype(value, torch.float32)
@@ -158,13 +171,13 @@ def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair
             for n in (n for n in (0, 1) if padding[n]):
                 position = ops.index_expr(at[n], torch.int32)
                 inside &= ops.ge(position, ops.constant(0, torch.int32)) & ops.lt(
-                    position, ops.constant(size[n], torch.int32)
+                    position, ops.index_expr(size[n], torch.int32)
                 )
             value = ops.masked(inside, lambda at=at: load([image, channel, *at]), 0.0)
             total += wide(value) * wide(load_weight([channel, sympy.S.Zero, *map(sympy.Integer, tap)]))
         return ops.to_dtype(total, x.get_dtype())
 
-    ranges = [sympy.Integer(n) for n in (batch, *_output_size(size, kernel, stride, padding, dilation), channels)]
+    ranges = [batch, *_output_size(size, kernel, stride, padding, dilation), channels]
     result = ir.Pointwise.create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=pixel, ranges=ranges)
     result.realize()
     return lowerings[aten.permute](result, [0, 3, 1, 2])

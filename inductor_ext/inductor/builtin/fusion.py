@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..schedule import source_line
 from . import attention, matmul, templates
@@ -80,7 +81,7 @@ def _families(graph: Graph) -> Iterator[list[Node]]:
         if len(given["weights"]) == 1:
             weight = _value(given["weights"][0])
             families[
-                _unshaped(given["x"]), _value(given["x"]).shape, weight.stride(), len(given["biases"]), given["tf32"]
+                _unshaped(given["x"]), weight.shape[0], weight.stride(), len(given["biases"]), given["tf32"]
             ].append(node)
     return (family for family in families.values() if len(family) > 1)
 
@@ -111,6 +112,18 @@ def _merged(graph: Graph, family: list[Node], **more: Any) -> Node | None:
         return _emit(graph, first, matmul.OP, first.args[0], weights, biases, _arguments(first)["tf32"], **more)
 
 
+def _tensors(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if isinstance(_value(each), torch.Tensor)]
+
+
+def _shape_of(node: Node) -> list[Any]:
+    """As the graph spells it, for a product or a node of its gate."""
+    if node.target is matmul.OP:
+        return [-1, _value(node).shape[1]]
+    is_given = node.target in _RESHAPES and len(node.args) > 1
+    return node.args[1] if is_given else _shape_of(max(_tensors(node), key=lambda each: _value(each).dim()))
+
+
 def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
     """The node in which two products meet and end, and its formula."""
     formulas = {first: "first", second: "second"}
@@ -120,14 +133,14 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
         node = pending.pop(0)
         value = _value(node)
         known = isinstance(value, torch.Tensor) and all(
-            each in formulas and _value(each).numel() == value.numel() for each in node.all_input_nodes
+            each in formulas and statically_known_true(_value(each).numel() == value.numel()) for each in _tensors(node)
         )
         if not known or node.kwargs.keys() - {"memory_format"}:
             return None
         if node.target in _RESHAPES or _is_cast(node):
             formulas[node] = formulas[node.args[0]]
         elif node.target in _TRITON and all(
-            isinstance(each, Node) or (isinstance(each, int | float) and math.isfinite(each)) for each in node.args
+            each in formulas or (isinstance(each, int | float) and math.isfinite(each)) for each in node.args
         ):
             formulas[node] = _TRITON[node.target].format(
                 *(formulas[each] if isinstance(each, Node) else float(each) for each in node.args)
@@ -136,7 +149,7 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
             formulas[node] = "(" + " * ".join([formulas[node.args[0]]] * int(node.args[1])) + ")"
         else:
             return None
-        reads[node] = set().union(*(reads[each] for each in node.all_input_nodes))
+        reads[node] = set().union(*(reads[each] for each in _tensors(node)))
         if len(reads[node]) == 2 and not pending:
             return (node, formulas[node]) if _value(node).dtype == _value(first).dtype else None
         pending = sorted({*pending, *node.users})
@@ -148,15 +161,13 @@ def gates(graph: Graph) -> Iterator[Node]:
         for pair in itertools.pairwise(family):
             if (
                 all(node.users for node in pair)
-                and _value(pair[0]).shape == _value(pair[1]).shape
+                and _value(pair[0]).shape[1] == _value(pair[1]).shape[1]
                 and (found := _gate(*pair))
             ):
                 end, formula = found
                 if merged := _merged(graph, list(pair), gate=formula):
                     with graph.inserting_before(end):
-                        end.replace_all_uses_with(
-                            _emit(graph, end, aten.reshape.default, merged, list(_value(end).shape))
-                        )
+                        end.replace_all_uses_with(_emit(graph, end, aten.reshape.default, merged, _shape_of(end)))
                     yield merged
     graph.eliminate_dead_code()
 
@@ -300,7 +311,11 @@ def prefetches(graph: Graph) -> Iterator[Node]:
     """One row's attention leaves the memory idle, so the product before it fetches the weights of those after."""
     steps = sorted([*_products(graph), *graph.find_nodes(op="call_function", target=attention.OP)])
     for at, node in enumerate(steps[:-2]):
-        if node.target is matmul.OP and steps[at + 1].target is attention.OP and _value(node).shape[0] == 1:
+        if (
+            node.target is matmul.OP
+            and steps[at + 1].target is attention.OP
+            and templates.is_one(_value(node).shape[0])
+        ):
             later = (each for each in steps[at + 2 : at + 4] if each.target is matmul.OP)
             weights = [weight for each in later for weight in _arguments(each)["weights"]]
             if weights and all(map(_is_given, weights)) and _hoisted(weights, node):

@@ -1,15 +1,18 @@
 """Matrix products small enough that the launch, or the weight's bandwidth, bounds them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings, register_lowering, to_dtype
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels import tiles
-from ..values import library
+from ..values import library, typical
 from . import MATMUL as OP
 from . import templates
 
@@ -33,39 +36,52 @@ def _fake(
     return x.new_empty(x.shape[0], weights[0].shape[1] if gate else sum(each.shape[1] for each in weights))
 
 
-def is_vector_product(m: int, k: int, n: int, weight_strides: Sequence[int], scalar: bool = False) -> bool:
+def is_vector_product(m: Any, k: int, n: int, weight_strides: Sequence[int], scalar: bool = False) -> bool:
     """With `scalar` arithmetic a few rows are quickest one by one, each reading the weights from the cache."""
+    if not isinstance(m, int | sympy.Integer):
+        return False
     few = m == 1 or (scalar and m <= _FEW_ROWS and 4 * m * n * k <= _REREAD_BYTES)
-    return few and k <= LONGEST_ROW and weight_strides[0] == 1
+    return bool(few and k <= LONGEST_ROW and weight_strides[0] == 1)
 
 
 def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
+    """The number of rows may be dynamic. The one that was traced then decides."""
     x, weight = operands[-2:]
-    if (alpha, beta) != (1, 1) or x.dtype not in templates.FLOATS or not templates.is_static(*operands):
+    if (alpha, beta) != (1, 1) or x.dtype not in templates.FLOATS or not templates.is_addressable(*operands):
         return False
     if x.dim() == 3:  # a batch that shares its weight
-        return (len(x) == 1 or weight.stride(0) == 0) and x.shape[2] > 1 and applies(x.flatten(0, 1), weight[0])
-    (m, k), n = x.shape, weight.shape[1]
-    if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535 or not templates.has_matrix_units(x):
+        is_shared = templates.is_one(x.shape[0]) or statically_known_true(weight.stride(0) == 0)
+        return is_shared and statically_known_true(x.shape[2] > 1) and applies(x.flatten(0, 1), weight[0])
+    if not templates.is_static(weight) or not templates.has_matrix_units(x):
+        return False
+    m, (k, n) = typical(x.shape[0]), weight.shape
+    if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535:
         return False
     scalar = templates.is_scalar_arithmetic(x.dtype, templates.allows_tf32(x.dtype, "matmul"))
-    if is_vector_product(m, k, n, weight.stride(), scalar) or "matmul" in templates.lacking.get():
+    if is_vector_product(x.shape[0], k, n, weight.stride(), scalar) or "matmul" in templates.lacking.get():
         return True
     if k > 64 * n + 4096:  # too few tiles to fill the GPU
         return False
+    vectorised = all(map(_is_vectorised, (x, weight)))
+    if not isinstance(x.shape[0], int) and not (vectorised and x.dtype in templates.HALF):
+        return False  # with many rows these would lose by far
     if scalar:
         return k <= _SHORT_SCALAR_DEPTH and m * n <= _SMALL_SCALAR_RESULT
-    vectorised = all(1 in each.stride() and max(each.stride()) % 16 == 0 for each in (x, weight))
     return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (
         vectorised and m <= _FEW_ROWS and x.dtype != torch.float32
     )
+
+
+def _is_vectorised(matrix: torch.Tensor) -> bool:
+    pairs = matrix.stride(), matrix.stride()[::-1]
+    return any(templates.is_one(inner) and statically_known_true(outer % 16 == 0) for inner, outer in pairs)
 
 
 def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
     *bias, x, weight = operands
     if x.dim() == 3:
         return compute(x.flatten(0, 1), weight[0]).unflatten(0, x.shape[:2])
-    inside = [each for each in bias if each.shape == weight.shape[1:] and each.stride() == (1,)]
+    inside = [each for each in bias if each.dim() == 1 and each.shape == weight.shape[1:] and each.stride() == (1,)]
     result = OP(x, [weight], inside, templates.allows_tf32(x.dtype, "matmul"))
     return result + bias[0] if bias and not inside else result
 
@@ -73,7 +89,7 @@ def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Ten
 def is_tiny(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     x, weight = operands[-2:]
     plain = (alpha, beta) == (1, 1) and x.dtype in (torch.float32, torch.float64) and templates.is_static(*operands)
-    return plain and x.numel() * weight.shape[1] <= _TINY_ON_CPU
+    return plain and 0 < x.numel() * weight.shape[1] <= _TINY_ON_CPU
 
 
 def compute_tiny(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
@@ -145,8 +161,8 @@ def _lower(
     ahead: Any = None,
 ) -> Any:
     x, weights = templates.in_memory(x), [templates.in_memory(each) for each in weights]
-    (m, k), widths = map(int, x.get_size()), tuple(int(each.get_size()[1]) for each in weights)
-    layouts = {tuple(templates.strides(each)) for each in weights}
+    m, k, widths = x.get_size()[0], int(x.get_size()[1]), tuple(int(each.get_size()[1]) for each in weights)
+    layouts = {tuple(each.get_stride()) for each in weights}
     if len(layouts) > 1 or (norm and next(iter(layouts))[0] != 1):
         # These were computed, and laid out otherwise than was traced.
         relaid = (ir.ExternKernel.require_exact_strides(ir.TensorBox(each), [1, k]) for each in weights)
@@ -160,77 +176,90 @@ def _lower(
     }
     device, dtype = x.get_device(), x.get_dtype()
     machine, together = templates.machine(device), 2 if gate else 1
-    (x_m, x_k), (w_k, w_n) = templates.strides(x), templates.strides(weights[0])
+    w_k, w_n = map(int, weights[0].get_stride())
     pointers = ", ".join(
         "(" + "".join(f"{prefix}{n}, " for n in range(len(weights))) + ")" for prefix in ("W", "B" if biases else "W")
     )
     n = widths[0] if gate else sum(widths)
     scalar = templates.is_scalar_arithmetic(dtype, tf32)
-    vector = norm or is_vector_product(m, k, max(widths), (w_k, w_n), scalar)
-    if vector:
-        tile = tiles.vector_tile(m * n, k, together, dtype.itemsize, machine)
-    else:
-        joining = None if gate else cost_of_joining()
-        tile = tiles.matrix_tile(m, n, k, together, dtype.itemsize, machine, joining=joining)
-    ragged = any(width % tile.columns for width in widths)
-    column_tiles = sum(tiles.ceil_div(width, tile.columns) for width in widths[: 1 if gate else None])
     result = f"result = {gate or 'first'}"
-    if not vector:
+
+    def column_tiles(tile: tiles.Tile) -> int:
+        return sum(tiles.ceil_div(width, tile.columns) for width in widths[: 1 if gate else None])
+
+    def is_ragged(tile: tiles.Tile) -> bool:
+        return any(width % tile.columns for width in widths)
+
+    if not (norm or is_vector_product(m, k, max(widths), (w_k, w_n), scalar)):
+        ladder = ladder_for(m, tiles.Product(n, k, together, dtype.itemsize, machine), splits=not gate)
+        chosen = [tile for tile, _ in ladder]
         product = (
-            f"first, second, row, column, inside = matrix_tile(X, {pointers}, {prefetched(weights)}, {m}, {widths}, "
-            f"{k}, {x_m}, {x_k}, {w_k}, {w_n}, {bool(biases)}, {bool(gate)}, {tf32}, {tile.rows}, {tile.columns}, "
-            f"{tile.depth}, {tile.splits}, {ragged}, {k % (tile.depth * tile.splits) != 0}, {machine.hopper})"
+            f"first, second, row, column, inside = matrix_tile(X, {pointers}, {prefetched(weights)}, "
+            f"{templates.size('X', 0)}, {widths}, {k}, {templates.strides('X')}, {w_k}, {w_n}, {bool(biases)}, "
+            f"{bool(gate)}, {tf32}, BM, BN, {templates.by_rung(each.depth for each in chosen)}, {chosen[0].splits}, "
+            f"{templates.by_rung(map(is_ragged, chosen))}, "
+            f"{templates.by_rung(k % (each.depth * each.splits) != 0 for each in chosen)}, {machine.hopper}, beside)"
         )
-        grid, regular = (tiles.ceil_div(m, tile.rows), column_tiles, tile.splits), len(weights) == 1 or not ragged
-        return finish("matmul.matrix_tile", inputs, [product, result], (m, n), grid, tile, regular)
+        regular = len(weights) == 1 or not any(map(is_ragged, chosen))
+        return finish("matrix_tile", inputs, [product, result], (m, n), ladder, column_tiles, regular)
+    m, (x_m, x_k) = int(m), (f"({{{{stride('X', {axis})}}}})" for axis in (0, 1))
+    tile = tiles.vector_tile(m * n, k, together, dtype.itemsize, machine)
     still = all(templates.is_still(each.get_name()) for name, each in inputs.items() if name not in ("X", "SHIFT"))
     scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
     row = "tl.program_id(1)" if m > 1 else "0"
     body = [
         f"first, second, column, inside = vector_tile(X + {row} * {x_m}, {pointers}, {scales}, {widths}, {k}, {x_k}, "
         f"{w_n}, {bool(biases)}, {bool(gate)}, {norm}, {gain is not None}, {shift is not None}, {epsilon}, "
-        f"{tile.columns}, {tile.depth}, {ragged or tile.depth != k}, {still}, {machine.hopper})",
+        f"{tile.columns}, {tile.depth}, {is_ragged(tile) or tile.depth != k}, {still}, {machine.hopper}, beside)",
         f"row = {row} + 0 * column",
     ]
     budget = _AHEAD_BYTES if machine.hopper else 0
     for index, each in enumerate(map(templates.in_memory, ahead or ())):
         if count := min(budget, dense_bytes(each)):
             inputs[f"AHEAD{index}"], budget = each, budget - count
-            body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles})")
-    return finish("matmul.vector_tile", inputs, [*body, result], (m, n), (column_tiles, m, 1), tile, regular=False)
+            body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles(tile)})")
+    layout, grid = ir.FixedLayout(device, dtype, [m, n]), (column_tiles(tile), m, 1)
+    return templates.launch("matmul.vector_tile", inputs, [*body, result], layout, ("row", "column"), grid, [tile])
+
+
+def ladder_for(m: Any, product: tiles.Product, *, splits: bool = True) -> tiles.Ladder:
+    """With a dynamic number of rows K stays whole: partial sums of many rows would take much memory."""
+    if m.is_number:
+        return ((tiles.matrix_tile(int(m), product, cost_of_joining() if splits else None), 0),)
+    bounds = V.graph.sizevars.shape_env.bound_sympy(m)
+    return tiles.matrix_ladder(max(1, int(bounds.lower)), float(min(bounds.upper, 1 << 31)), product)
 
 
 def finish(
     function: str,
     inputs: dict[str, Any],
     body: list[str],
-    size: tuple[int, int],
-    grid: Sequence[int],
-    tile: tiles.Tile,
-    regular: bool = True,
+    size: tuple[Any, int],
+    ladder: tiles.Ladder,
+    column_tiles: Callable[[tiles.Tile], int],
+    regular: bool,
 ) -> Any:
     """Stores a tile at (`row`, `column`), by way of float32 partial sums if K is split.
 
     `regular` says that the grid's second axis steps evenly through the columns.
     """
-    device, dtype, shape = inputs["X"].get_device(), inputs["X"].get_dtype(), (tile.rows, tile.columns)
-    if tile.splits == 1:
-        columns = (
-            f"tl.program_id(1) * {tile.columns} + tl.arange(0, {tile.columns})[None, :]"
-            if regular and tile.columns <= 64
-            else ""
+    device, dtype, (first, _) = inputs["X"].get_device(), inputs["X"].get_dtype(), ladder[0]
+    rungs = [
+        templates.Rung(
+            most // first.rows * column_tiles(first),
+            (templates.fewer(0, first, tile), column_tiles(tile), 1),
+            tile.warps,
+            tile.stages,
         )
-        layout = ir.FixedLayout(device, dtype, list(size))
-        return templates.launch(function, inputs, body, layout, ("row", "column"), shape, grid, tile, columns=columns)
-    layout = ir.FixedLayout(device, torch.float32, [tile.splits, *size])
-    partials = templates.launch(
-        function,
-        inputs,
-        [*body, "split = tl.program_id(2) + 0 * row"],
-        layout,
-        ("split", "row", "column"),
-        shape,
-        grid,
-        tile,
+        for tile, most in ladder
+    ]
+    grid = templates.tiles_of(size[0], first.rows), column_tiles(first), first.splits
+    launch = functools.partial(
+        templates.launch, f"matmul.place, {function}", inputs, grid=grid, tiles=[x for x, _ in ladder], rungs=rungs
     )
-    return joined(partials, tile.splits, dtype)
+    if first.splits == 1:
+        columns = "place(BM)[1] * BN + tl.arange(0, BN)[None, :]" if regular else ""
+        return launch(body, ir.FixedLayout(device, dtype, list(size)), ("row", "column"), columns=columns)
+    layout = ir.FixedLayout(device, torch.float32, [first.splits, *size])
+    partials = launch([*body, "split = tl.program_id(2) + 0 * row"], layout, ("split", "row", "column"))
+    return joined(partials, first.splits, dtype)

@@ -2,17 +2,21 @@
 
 import contextvars
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch._inductor import config, ir
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import FloorDiv
 
 from ...kernels.tiles import Machine, Tile
 from ...wrappers.cache import digest
 from .. import shortcuts
+from ..values import typical
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
@@ -26,14 +30,23 @@ lacking: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("lackin
 
 _COLUMN_LOADS = "<COLUMN_LOADS>"
 _SOURCE = """
-{{{{def_kernel({names})}}}}{early}
+{{{{def_kernel({names})}}}}
 {body}
     {{{{store_output({indices}, "result", "inside", val_shape={shape})}}}}
 
 
-from inductor_ext.kernels.common import prefetch
-from inductor_ext.kernels.{module} import {function}
+from inductor_ext.kernels.common import RUNG, beside, prefetch
+from inductor_ext.kernels.{module} import {functions}
 """
+
+
+class Rung(NamedTuple):
+    """One of a kernel's tiles, among which the sizes choose on each call. The stock wrapper always takes the first."""
+
+    most: int  # programs in the first rung's grid, beyond which a later one is better
+    grid: tuple[Any, ...]  # numbers, or arithmetic on the first rung's `_grid_0` to `_grid_2`
+    warps: int
+    stages: int
 
 
 def machine(device: torch.device) -> Machine:
@@ -50,14 +63,24 @@ def has_matrix_units(tensor: torch.Tensor) -> bool:
 
 
 def is_static(*tensors: torch.Tensor | None) -> bool:
-    """With a size unknown, no tile is known to be good, and a guard would cost a recompile."""
+    present = (each for each in tensors if each is not None)
+    return all(isinstance(n, int) for each in present for n in (*each.shape, *each.stride()))
+
+
+def is_addressable(*tensors: torch.Tensor | None) -> bool:
+    """Inductor guards a dynamic size against growing past 32 bits."""
     present = [each for each in tensors if each is not None]
-    known = all(isinstance(n, int) for each in present for n in (*each.shape, *each.stride()))
-    return known and all(each.numel() > 0 and reach(each.shape, each.stride()) < INDEX_LIMIT for each in present)
+    return not free_unbacked_symbols(present) and all(
+        typical(each.numel()) > 0 and typical(reach(each.shape, each.stride())) < INDEX_LIMIT for each in present
+    )
 
 
 def reach(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
-    return sum(size * stride for size, stride in zip(sizes, strides, strict=True) if size != 1)
+    return sum(size * stride for size, stride in zip(sizes, strides, strict=True) if not is_one(size))
+
+
+def is_one(size: Any) -> bool:
+    return isinstance(size, int | sympy.Integer) and size == 1
 
 
 def allows_tf32(dtype: torch.dtype, operation: str) -> bool:
@@ -79,8 +102,19 @@ def in_memory(node: Any) -> Any:
     return node
 
 
-def strides(node: Any) -> list[int]:
-    return [int(each) for each in node.get_stride()]
+def size(name: str, axis: int) -> str:
+    """Stands for an input's size in a kernel's body."""
+    return f"({{{{size({name!r}, {axis})}}}})"
+
+
+def strides(name: str) -> str:
+    return f"{{{{stride({name!r})}}}}"
+
+
+def by_rung(values: Iterable[Any]) -> str:
+    """An expression for the value that goes with the kernel's tile."""
+    listed = tuple(values)
+    return f"{listed}[RUNG]" if len(set(listed)) > 1 else str(listed[0])
 
 
 @SymbolicGridFn
@@ -112,7 +146,8 @@ class _Kernel(TritonTemplateKernel):
             f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), idx_column < {self.output_node.get_size()[-1]})"
         )
         if _COLUMN_LOADS in self.render_hooks and is_still(name):
-            load = self.early.setdefault(load, f"early{len(self.early)}")
+            # A wider tile has no registers to keep them in, and its unused loads are dropped.
+            load = f"({self.early.setdefault(load, f'early{len(self.early)}')} if BN <= 64 else {load})"
         if config.triton.codegen_upcast_to_fp32:
             load, dtype = f"{load}.to(tl.float32)", torch.float32
         return self.cse.generate(self.loads, load, dtype=dtype, shape=("1", self.template_out_shape[-1]))
@@ -128,43 +163,59 @@ def _template(source: str) -> Any:
 
 
 def launch(
-    function: str,
+    functions: str,
     inputs: Mapping[str, Any],
     body: Sequence[str],
     layout: Any,
     indices: Sequence[str],
-    shape: tuple[int, int],
-    grid: Sequence[int],
-    tile: Tile,
-    written: Sequence[Any] = (),
+    grid: Sequence[Any],
+    tiles: Sequence[Tile],
+    rungs: Sequence[Rung] = (),
     columns: str = "",
+    width: str = "BN",
 ) -> Any:
-    """`body` must define the tile `result` of this `shape`, its mask `inside`, and its `indices` in `layout`.
+    """`body` has its tile's sizes as BM and BN. It must define `result`, the mask `inside`, and `indices` in `layout`.
 
-    If an expression for the tile's `columns` is given, their operands load before the body.
+    It may write the inputs whose names start with OUT. If an expression for the tile's `columns` is given, their
+    operands load before the body.
     """
-    module, _, name = function.partition(".")
+    module, _, imported = functions.partition(".")
+    lines = (
+        f"BM: tl.constexpr = {by_rung(each.rows for each in tiles)}",
+        f"BN: tl.constexpr = {by_rung(each.columns for each in tiles)}",
+        *((f"idx_column = {columns}", "{{column_loads()}}") if columns else ()),
+        *body,
+        *(f"idx_{each} = {each}" for each in indices),  # Inductor reads a meaning into an index's first letter
+    )
     source = _SOURCE.format(
-        early=f"\n    idx_column = {columns}\n    {{{{column_loads()}}}}" if columns else "",
         names=", ".join(map(repr, inputs)),
-        # Inductor reads a meaning into the first letter of an index's name.
-        body="\n".join(f"    {line}" for line in (*body, *(f"idx_{each} = {each}" for each in indices))),
+        body="\n".join(f"    {line}" for line in lines),
         indices=tuple(f"idx_{each}" for each in indices),
-        shape=tuple(map(str, shape)),
+        shape=("BM", width),
         module=module,
-        function=name,
+        functions=imported,
     )
     with shortcuts.untimed_templates():
-        choice = _template(source).generate(
+        choice = _template(source + f"LADDER = {[tuple(each) for each in rungs]}\n" * (len(rungs) > 1)).generate(
             tuple(inputs.values()),
             layout,
-            num_stages=tile.stages,
-            num_warps=tile.warps,
+            num_stages=tiles[0].stages,
+            num_warps=tiles[0].warps,
             call_sizes=list(grid),
-            mutated_inputs=list(written) or None,
+            mutated_inputs=[each for name, each in inputs.items() if name.startswith("OUT")] or None,
             generate_with_caching=True,
         )
     return choice.output_node()
+
+
+def tiles_of(count: Any, rows: int) -> Any:
+    return FloorDiv(count + rows - 1, rows)
+
+
+def fewer(axis: int, first: Tile, tile: Tile) -> str:
+    """An axis of the grid for a taller tile than the first."""
+    ratio = tile.rows // first.rows
+    return f"(_grid_{axis} + {ratio - 1}) // {ratio}"
 
 
 def is_still(name: str) -> bool:

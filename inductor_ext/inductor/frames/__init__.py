@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch._C._dynamo.guards import RootGuardManager
-from torch._dynamo import convert_frame, symbolic_convert
+from torch._dynamo import convert_frame, package, symbolic_convert
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import CheckFunctionManager, GuardManagerWrapper
 
@@ -63,14 +63,23 @@ class _Gated(GuardManagerWrapper):
         return self.gate
 
 
-def _exact_guards(*args: Any, **kwargs: Any) -> Any:
+def _exactly(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Torch 2.11 skips a parameter's guard while its module is unchanged, and so misses `requires_grad_` and `to`."""
     with torch._dynamo.config.patch(
         skip_tensor_guards_with_matching_dict_tags=False,
         use_recursive_dict_tags_for_guards=False,
         use_lamba_guard_for_object_aliasing=False,
     ):
-        return CheckFunctionManager(*args, **kwargs)
+        return build(*args, **kwargs)
+
+
+_exact_guards = functools.partial(_exactly, CheckFunctionManager)
+
+
+@functools.cache
+def load_exact_guards() -> None:
+    """A precompiled frame's guards are built after its graph is loaded, by code that does not say whose they are."""
+    package.load_guard_manager = functools.partial(_exactly, package.load_guard_manager)
 
 
 def _quick_guards(code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:

@@ -111,9 +111,12 @@ class Worker:
         return {"first": time.perf_counter() - start + self._timed(self.input)}
 
     def warm_up(self) -> None:
-        for shape in self.case.earlier if self.mode != "eager" else ():
+        if self.case.traced:
+            shape, axes = self.case.traced
             layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-            self._timed(self.input.new_ones(shape).contiguous(memory_format=layout))
+            first = self.input.new_ones(shape).contiguous(memory_format=layout)
+            torch._dynamo.mark_dynamic(first, axes)
+            self._timed(first)
         gc.collect()
         if self.gpu:
             torch.cuda.empty_cache()

@@ -45,7 +45,7 @@ class Case:
     new_input: Callable[[], torch.Tensor]
     trains: bool = False
     compile: Callable[..., Any] = torch.compile
-    earlier: tuple[tuple[int, ...], ...] = ()  # the shapes of inputs that come first
+    traced: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # a first input's shape, and its dynamic axes
 
 
 class Field(torch.nn.Module):
@@ -234,14 +234,10 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
 Workload = Callable[[Setting], Case]
 
 
-def served(workload: Callable[..., Case], *earlier: tuple[int, ...], **arguments: Any) -> Workload:
-    """A model that has met inputs of the `earlier` shapes, so that Dynamo has made their sizes dynamic."""
-
-    def make(setting: Setting) -> Case:
-        case = workload(setting, **arguments)
-        return dataclasses.replace(case, earlier=earlier)
-
-    return make
+def _dynamic(
+    workload: Callable[..., Case], traced: tuple[int, ...], axes: tuple[int, ...], **arguments: Any
+) -> Workload:
+    return lambda setting: dataclasses.replace(workload(setting, **arguments), traced=(traced, axes))
 
 
 def _in(dtype: torch.dtype, workload: Callable[..., Case], narrow: bool = False, **arguments: Any) -> Workload:
@@ -262,26 +258,30 @@ THROUGHPUT: dict[str, Workload] = {
 }
 # Other families, with odd sizes, which the tile rule is not fitted to.
 HELD_OUT: dict[str, Workload] = {
-    "convnext_tiny": _in(torch.float16, vision, name="convnext_tiny", side=200),
+    "efficientnet_b0": _in(torch.float16, vision, name="efficientnet_b0", side=201),
     "mobilenetv3": _in(torch.float32, vision, name="mobilenetv3_large_100", side=231),
     "mixer_s16": _in(torch.bfloat16, vision, name="mixer_s16_224"),
     "pythia_decode": _in(torch.float16, pythia_decode),
     "swin_tiny": _in(torch.float16, vision, name="swin_tiny_patch4_window7_224"),
     "clip_text": _in(torch.bfloat16, clip_text),
 }
-OTHERS: dict[str, Workload] = {"t5_encoder": _in(torch.float32, t5_encoder), "wav2vec2": _in(torch.float16, wav2vec2)}
+OTHERS: dict[str, Workload] = {
+    "convnext_tiny": _in(torch.float16, vision, name="convnext_tiny", side=200),
+    "t5_encoder": _in(torch.float32, t5_encoder),
+    "wav2vec2": _in(torch.float16, wav2vec2),
+}
 DECODE: dict[str, Workload] = {
     **{f"llama_decode_b{batch}": functools.partial(llama_decode, batch=batch) for batch in (4, 16, 64)},
     "llama_decode_dynamic": llama_decode_dynamic,
 }
-_TEXTS, _PROMPTS, _IMAGES = ((1, 20), (2, 37)), ((1, 20), (1, 37)), ((1, 3, 224, 224), (2, 3, 224, 224))
+_TEXTS, _PROMPTS, _IMAGES = ((2, 37), (0, 1)), ((1, 37), (1,)), ((2, 3, 224, 224), (0,))
 DYNAMIC: dict[str, Workload] = {
-    "bert_dynamic_2x50": served(bert, *_TEXTS, batch=2, length=50),
-    "bert_dynamic_64x256": served(bert, *_TEXTS, batch=64, length=256),
-    "resnet50_dynamic_3": served(LATENCY["resnet50_b1"], *_IMAGES, batch=3),
-    "resnet50_dynamic_64": served(LATENCY["resnet50_b1"], *_IMAGES, batch=64),
-    "llama_dynamic_50": served(llama_prefill, *_PROMPTS, length=50),
-    "llama_dynamic_2048": served(llama_prefill, *_PROMPTS),
+    "bert_dynamic_2x50": _dynamic(bert, *_TEXTS, batch=2, length=50),
+    "bert_dynamic_64x256": _dynamic(bert, *_TEXTS, batch=64, length=256),
+    "resnet50_dynamic_3": _dynamic(LATENCY["resnet50_b1"], *_IMAGES, batch=3),
+    "resnet50_dynamic_64": _dynamic(LATENCY["resnet50_b1"], *_IMAGES, batch=64),
+    "llama_dynamic_50": _dynamic(llama_prefill, *_PROMPTS, length=50),
+    "llama_dynamic_2048": _dynamic(llama_prefill, *_PROMPTS),
 }
 GENERATE: dict[str, Workload] = {"llama_generate": llama_generate}
 HOST: dict[str, Workload] = {

@@ -6,9 +6,10 @@ from typing import Any
 from unittest import mock
 
 from torch._inductor import config
-from torch._inductor.scheduler import ForeachKernelSchedulerNode
+from torch._inductor.scheduler import ForeachKernelSchedulerNode, Scheduler
 
 _SMALL = 1 << 17  # elements
+_stock_score = Scheduler.score_fusion_key
 
 
 def _is_small(node: Any) -> bool:
@@ -16,6 +17,14 @@ def _is_small(node: Any) -> bool:
         return False
     elements = node.group[1][0]
     return bool(getattr(elements, "is_Integer", isinstance(elements, int))) and 0 < elements <= _SMALL
+
+
+def _score(scheduler: Any, nodes: tuple[Any, Any]) -> Any:
+    """The sum of two branches joins the longer one's kernel, so that the other branch can run beside that one."""
+    score = _stock_score(scheduler, nodes)
+    if nodes[0].is_template() and hasattr(score, "proximity_score"):
+        score.proximity_score += len(nodes[0].ancestors) * len(scheduler.nodes)
+    return score
 
 
 @contextlib.contextmanager
@@ -31,6 +40,7 @@ def for_few_launches(*, combine: bool) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(config.patch(loop_ordering_after_fusion=False))
+        stack.enter_context(mock.patch.object(Scheduler, "score_fusion_key", _score))
         if combine and not config.combo_kernels:
             # A bound on their memory would have Inductor choose the groups itself.
             bounds = dict.fromkeys(name for name in config._config if name.startswith("combo_kernel_peak_memory_"))

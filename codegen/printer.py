@@ -91,7 +91,7 @@ class _Printer:
         params = "".join("m" if param.type == "tensormap" else "w" for param in kernel.params)
         image = f"image{self.gpu_kernels[kernel.name]}"
         numbers = (len(kernel.binary), kernel.device, kernel.threads, kernel.shared_bytes, kernel.cluster)
-        flags = (str(flag).lower() for flag in (kernel.cooperative, kernel.dependent_launch))
+        flags = (str(flag).lower() for flag in (kernel.cooperative, kernel.dependent_launch, kernel.prefers_shared))
         return "{" + ", ".join([cpp.string(kernel.entry), cpp.string(params), image, *map(str, numbers), *flags]) + "}"
 
     def _emit(self, line: str) -> None:

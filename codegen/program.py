@@ -71,6 +71,7 @@ class GpuKernel:
     cluster: int = 1
     cooperative: bool = False
     dependent_launch: bool = False
+    prefers_shared: bool = False  # to L1 cache, of the memory that can be either
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ static const OpInfo ops[] = {
   {},
 };
 static const KernelInfo kernels[] = {
-  {"relu", "www", image0, 4, 0, 128, 0, 1, false, false},
-  {"copy", "www", image1, 4, 0, 128, 0, 1, false, false},
+  {"relu", "www", image0, 4, 0, 128, 0, 1, false, false, false},
+  {"copy", "www", image1, 4, 0, 128, 0, 1, false, false, false},
   {},
 };
 static const char* const strings[] = {

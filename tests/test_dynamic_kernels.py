@@ -76,6 +76,7 @@ def test_any_batch_and_length_through_attention(make, masking):
         for each in (kv[:, 0], mask):
             torch._check(each.shape[0] == q.shape[0])
             torch._check(each.shape[1] == q.shape[2])
+        torch._check(q.shape[2] <= 512)
         return function(q, kv, mask)
 
     sweep(checked, make_args, [(2, 7), (3, 5), (2, 150)], "attention", [(0, 2), (0, 2), (0, 1)])
@@ -100,7 +101,7 @@ def test_any_images_through_convolutions(make, axes):
         x = F.conv2d(x, weight, bias, stride=(2, 1), padding=1).relu() * bias[:, None, None]
         return F.conv2d(x, depthwise, padding=1, groups=40)
 
-    sizes = [(2, 7, 5), (3, 7, 5), (29, 7, 5)] if len(axes) == 1 else [(2, 7, 5), (3, 10, 9), (4, 21, 20)]
+    sizes = [(2, 7, 5), (3, 7, 5), (29, 7, 5)] if len(axes) == 1 else [(2, 17, 9), (3, 18, 11), (4, 21, 20)]
     sweep(function, lambda n, *side: (make(n, 16, *side), *weights), sizes, "convolution depthwise", [axes])
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
-from inductor_ext.inductor.builtin import alignment
+from inductor_ext.inductor.builtin import alignment, matmul
 
 from .helpers import compiled
 
@@ -68,9 +68,22 @@ def test_matmul_passes_on_non_finite_values(make, m):
     verify(F.linear, x, w, uses="matmul")
 
 
-def test_float32_products_that_cublas_wins_are_left_to_it(make):
-    report = verify(F.linear, make(70, 256), make(19, 256), uses="")
-    assert "builtin_matmul" not in report.winners()
+@pytest.mark.parametrize("sign", ["mixed", "positive"])
+def test_a_float32_product_is_as_exact_as_the_librarys(make, sign):
+    x, w = (each.abs() if sign == "positive" else each for each in (make(70, 1536), make(48, 1536)))
+    x *= 2.0 ** torch.linspace(-60, 60, 70, device=x.device)[:, None]
+    assert "builtin_matmul" in inductor_ext.explain(F.linear)(x, w).winners()
+    exact = F.linear(x.double(), w.double())
+    ours, theirs = (((y - exact).norm(dim=1) / exact.norm(dim=1)).mean() for y in (compiled(F.linear)(x, w), x @ w.t()))
+    assert ours <= max(1.5 * theirs, 2**-23)
+
+
+def test_a_float32_product_keeps_every_bit_and_the_greatest_numbers(make):
+    x, identity = make(80, 96), torch.eye(96).to(make(1).device)
+    x[3, 4], x[5, 6] = torch.finfo().max, torch.finfo().min
+    assert torch.equal(compiled(F.linear)(x, identity), x)
+    x[7, 1], x[8, 2], x[9, 3] = math.inf, -math.inf, math.nan
+    verify(F.linear, x[6:], make(24, 96), uses="matmul")
 
 
 def test_tiny_products_on_the_cpu_are_one_kernel():
@@ -97,6 +110,28 @@ def test_grouped_and_one_dimensional_convolution(make, shape, weight, settings):
         make(*each, dtype=torch.float16) for each in (shape, weight, weight[:1], (weight[0], *[1] * len(shape[2:])))
     ]
     verify(lambda x, w, b, scale: convolve(x, w, b, **settings).relu() * scale, *args, uses="convolution")
+
+
+@pytest.mark.parametrize("function", [torch.erf, torch.tanh])
+def test_one_plus_erf_or_tanh_is_as_exact_as_float32_allows(accelerator, function):
+    x = torch.cat([torch.linspace(-9, 9, 20001), torch.tensor([math.inf, -math.inf, math.nan, 3e38, -3e38, 40, -40])])
+    verify(lambda x: function(x) + 1, x.to(accelerator), uses="gelu", tolerance=1.2e-7)
+
+
+def test_batch_norm_takes_an_inverse_root(make):
+    verify(
+        lambda x, mean, spread: F.batch_norm(x, mean, spread.abs()), make(3, 9), make(9), make(9), uses="inverse_root"
+    )
+
+
+def test_a_large_product_takes_its_activation_only_for_inference(make, monkeypatch):
+    monkeypatch.setattr(matmul, "_SMALL_FLOPS", 0)
+    monkeypatch.setattr(matmul, "_UNCACHED", 0)
+    x, w = make(130, 32, dtype=torch.float16), make(80, 32, dtype=torch.float16) / 4
+    assert launches(verify(lambda x, w: F.gelu(F.linear(x, w)), x, w, uses="matmul")) == 1
+    assert "builtin_matmul" not in verify(lambda x, w: F.linear(x, w) + 1, x, w, uses="").winners()
+    training = inductor_ext.explain(lambda x, w: F.gelu(F.linear(x, w)))(x, w.requires_grad_())
+    assert "builtin_matmul" not in training.winners()
 
 
 def test_one_dimensional_depthwise(make):
@@ -221,7 +256,8 @@ def test_convolution_follows_the_tf32_switch(make):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "settings"), [(3, {"padding": 1}), (5, {"padding": 3, "stride": 2, "dilation": 2}), (2, {})]
+    ("kernel", "settings"),
+    [(3, {"padding": 1}), (7, {"padding": (3, 2)}), (5, {"padding": 3, "stride": 2, "dilation": 2}), (2, {})],
 )
 def test_depthwise(make, kernel, settings):
     verify(

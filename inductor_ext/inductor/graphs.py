@@ -16,7 +16,6 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SymExprPrinter, free_unbacked_symbols
 
 from .. import codegen, progress
-from ..codegen.abreast import side_by_side
 from ..codegen.text import describe
 from ..errors import FallbackError
 from ..overrides.selection import Selector
@@ -110,7 +109,8 @@ class GraphCompiler:
     ) -> Any:
         """A Printed, or else the graph on Inductor's stock wrapper."""
         objects, pieces = cpu_kernels.Objects(self.portable), blocks.called_by(graph)
-        small = any(map(rewrites.has_kernels, (graph, *(piece.graph for piece in pieces.values()))))
+        graphs = graph, *(piece.graph for piece in pieces.values())
+        small = rewrites.has_kernels(graphs)
         schedules = {}
         for index, (key, piece) in enumerate(pieces.items()):
             schedules[key] = self._block(piece, blocks.calls(graph).count(key), small, f"block{index}_")
@@ -129,10 +129,7 @@ class GraphCompiler:
                     self.report.fallbacks.append(error.fallback)
                 raise
             _report_strides(schedule.graph, inputs)
-            program = edit(lowered.program)
-            lowered = lowered._replace(
-                program=side_by_side(program) if self.selector.is_on(builtin.SIDE_BY_SIDE) else program
-            )
+            lowered = lowered._replace(program=rewrites.overlapped(edit(lowered.program), graphs, self.selector))
             return Printed(lowered, self._source(lowered.program), objects)
 
         progress.now("lowering")

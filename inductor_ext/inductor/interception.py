@@ -50,6 +50,7 @@ class Interceptor(CustomGraphPass):
         self.before = before  # the user's own joint pass
         self.eager = eager  # on real tensors, with no trace
         self.tracing = True
+        self.node: Node | None = None  # the one whose override is being chosen, once the graph is whole
         self.busy: list[Any] = []  # the ops whose overrides are being traced
 
     def uuid(self) -> Any:
@@ -162,10 +163,12 @@ class Interceptor(CustomGraphPass):
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
         if str(node.target) in settled or _EVERYTHING in settled or not node.users:
             return
+        self.node = node
         with substitution.untraced((args, kwargs)):
             winner, decision = self.selector.choose(
                 node.target, args, kwargs, source_line(node.meta.get("stack_trace"))
             )
+        self.node = None
         self.selector.note(decision)
         if winner is not OWN_LOWERING:
             replace(node, lambda *args, **kwargs: self.substitute(winner, node.target, args, kwargs))

@@ -23,7 +23,6 @@ from .scope import Builder
 
 _LARGE = 1 << 22  # elements; below this a flat pointwise kernel takes the time of a launch whatever its block
 _PROGRAM, _PROGRAMS = 1024, 256  # elements that keep a program busy, and programs that fill a GPU
-_MANY_LOADS = 32
 _LAUNCHES, _ROUNDS = 4, 3
 _HEAD_START = 400_000  # cycles that the GPU waits, so that it finds the launches queued
 
@@ -31,13 +30,6 @@ _HEAD_START = 400_000  # cycles that the GPU waits, so that it finds the launche
 def can_time(tuner: Any) -> bool:
     """Scratch memory holds zeros, so a kernel that checks the values it loads is left to `ranked`."""
     return torch.cuda.is_initialized() and not tuner.deterministic_mode and "device_assert" not in tuner.fn.src
-
-
-def _is_heavy(tuner: Any) -> bool:
-    """A reduction of few rows that each take many loads, such as a norm after a depthwise convolution."""
-    hints, loads = tuner.size_hints, tuner.inductor_meta.get("num_load", 0)
-    is_plain = tuner.heuristic_type is HeuristicType.REDUCTION and hints.keys() == {"x", "r0_"}
-    return is_plain and hints["x"] <= 16 * _PROGRAMS and loads >= _MANY_LOADS
 
 
 def contenders(tuner: Any) -> list[Any]:
@@ -48,10 +40,6 @@ def contenders(tuner: Any) -> list[Any]:
         if configs[0].kwargs.get("R0_BLOCK", 0) > 64:  # with fewer registers, more programs may fit on a processor
             configs.append(copy.deepcopy(configs[0]))
             configs[1].kwargs["R0_BLOCK"] //= 2
-    elif len(configs) == 1 and _is_heavy(tuner):
-        for warps in (4, 8, 16):
-            configs.append(copy.deepcopy(configs[0]))
-            configs[-1].kwargs["XBLOCK"], configs[-1].num_warps = 1, warps
     return configs if large or len(hints) != 1 else configs[:1]
 
 

@@ -8,6 +8,8 @@ from triton.language import tuple as Tuple
 
 from .common import product, wait
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def _finite(top: Tensor) -> Tensor:
@@ -24,16 +26,21 @@ def _normalised(total: Tensor, weight: Tensor) -> Tensor:
 @triton.jit
 def _absorb(
     state: Tuple, q: Tensor, keys_at: Tensor, values_at: Tensor, key_inside: Tensor, value_inside: Tensor,
-    allowed: Tensor, added: Tensor, SCALE: Constant,
+    allowed: Tensor, added: Tensor, SCALE: Constant, UNIT: Constant, PRECISION: Constant,
 ) -> Tuple:  # fmt: skip
+    """Scores are counted in a UNIT. Where that is the scale, they need no scaling of their own."""
     total, top, weight = state
     keys, values = tl.load(keys_at, key_inside, 0.0), tl.load(values_at, value_inside, 0.0)
-    scores = product(q, keys, tl.zeros((q.shape[0], keys.shape[1]), tl.float32), False) * SCALE + added
+    scores = product(q, keys, tl.zeros((q.shape[0], keys.shape[1]), tl.float32), PRECISION)
+    if SCALE != UNIT:
+        scores *= SCALE
+    if added is not None:
+        scores += added
     scores = tl.where(allowed, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
-    shares = tl.exp(scores - _finite(new_top)[:, None])
-    kept = tl.exp(top - _finite(new_top))
-    total = product(shares.to(values.dtype), values, total * kept[:, None], False)
+    shares = tl.exp2((scores - _finite(new_top)[:, None]) * (UNIT * _LOG2_E))
+    kept = tl.exp2((top - _finite(new_top)) * (UNIT * _LOG2_E))
+    total = product(shares.to(values.dtype), values, total * kept[:, None], PRECISION)
     return total, new_top, weight * kept + tl.sum(shares, 1)
 
 
@@ -42,13 +49,14 @@ def attention_tile(
     Q: Tensor, K: Tensor, V: Tensor, MASK: Tensor, q_at: Tuple, k_at: Tuple, v_at: Tuple, mask_at: Tuple, keys: Tensor,
     KV_HEADS: Constant, GROUP: Constant, queries: Tensor, D: Constant, DV: Constant, SCALE: Constant,
     CAUSAL: Constant, MASK_KIND: Constant, SKIP: Constant, BM: Constant, BN: Constant, BD: Constant, BDV: Constant,
-    SPLITS: Constant, HOPPER: Constant, beside: Tensor,
+    SPLITS: Constant, PRECISION: Constant, HOPPER: Constant, beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """The grid is (batch * key heads, tiles of rows, splits of the keys). The tuples are strides.
 
     MASK_KIND is 1 for a boolean mask and 2 for one that is added. With SKIP, a masked block of keys is never loaded.
     With several splits the tile is not yet divided by its weight.
     """
+    UNIT: tl.constexpr = SCALE if MASK_KIND != 2 and SCALE > 0 else 1.0
     batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     rows = tl.program_id(1) * BM + tl.arange(0, BM)
     real = rows < GROUP * queries
@@ -68,7 +76,9 @@ def attention_tile(
     state = tl.zeros((BM, BDV), tl.float32), tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
     for first in range(start, stop, BN):
         key = tl.multiple_of(first, BN) + tl.arange(0, BN)
-        allowed, added = real[:, None] & (key[None, :] < keys), 0.0
+        allowed, added = key[None, :] < keys, None
+        if MASK_KIND:
+            allowed &= real[:, None]
         if MASK_KIND == 1:
             allowed &= tl.load(MASK + key[None, :] * mask_at[3], allowed, 0) != 0
         if MASK_KIND == 2:
@@ -79,13 +89,15 @@ def attention_tile(
         keys_at, key_inside = K + key[None, :] * k_at[2], (key[None, :] < keys) & (d[:, None] < D)
         values_at, value_inside = V + key[:, None] * v_at[2], (key[:, None] < keys) & (dv[None, :] < DV)
         if not SKIP or tl.max(allowed.to(tl.int32)) > 0:
-            state = _absorb(state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE)
+            state = _absorb(
+                state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE, UNIT, PRECISION
+            )
     total, top, weight = state
     if SPLITS == 1:
         total = _normalised(total, weight)
     return (
         total,
-        top[:, None],
+        top[:, None] * UNIT,
         weight[:, None],
         batch.to(tl.int32),
         query[:, None],

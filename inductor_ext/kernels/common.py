@@ -59,8 +59,35 @@ def _nearest_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if TF32:
+def _split(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tuple:
+    """A bfloat16 near x, and exactly what is left. Integer instructions are quicker at this than a conversion."""
+    bits = (x.to(tl.int32, bitcast=True) + ROUNDING) & -0x10000
+    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), x - bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _thirds(x: tl.tensor) -> tl.tuple:
+    """Three bfloat16 numbers whose sum is exactly x. The first is cut, not rounded, so that it cannot overflow."""
+    high, rest = _split(x, 0)
+    middle, rest = _split(rest, 0x8000)
+    return high, middle, _split(rest, 0)[0]
+
+
+@triton.jit
+def _whole_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A float32 product on the matrix units, with all 24 bits of each operand."""
+    a0, a1, a2 = _thirds(a)
+    b0, b1, b2 = _thirds(b)
+    small = tl.dot(a0, b1, tl.dot(a1, b0, tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0)))))
+    return tl.dot(a0, b0, tl.where(small == small, small, 0.0))  # an infinity's lower thirds are NaN
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """The matrix units cut bits off as they add, so a full float32 total is kept outside them."""
+    if PRECISION == "thirds":
+        total += _whole_product(a, b)
+    elif PRECISION == "tf32":
         total = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
     elif a.dtype == tl.float32:
         total = tl.dot(a, b, total, input_precision="ieee")

@@ -120,7 +120,7 @@ def _bias(bias: Tensor, columns: Tensor, inside: Tensor, HAS_BIAS: Constant) -> 
 @triton.jit
 def matrix_tile(
     X: Tensor, W: Tuple, BIAS: Tuple, BYTES: Tuple, M: Tensor, N: Tuple, K: Tensor,
-    x_m: Tensor, x_k: Tensor, w_k: Tensor, w_n: Tensor, HAS_BIAS: Constant, GATED: Constant, TF32: Constant,
+    x_m: Tensor, x_k: Tensor, w_k: Tensor, w_n: Tensor, HAS_BIAS: Constant, GATED: Constant, PRECISION: Constant,
     BM: Constant, BN: Constant, BK: Constant, splits: Tensor, RAGGED_N: Constant, RAGGED_K: Constant, HOPPER: Constant,
     beside: Tensor,
 ) -> Tuple:  # fmt: skip
@@ -144,9 +144,9 @@ def matrix_tile(
             x_inside &= k[None, :] + step * BK < K
             w_inside &= k[:, None] + step * BK < K
         x = tl.load(x_at + step * BK * x_k, x_inside, 0.0)
-        first = product(x, _load(weight + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), first, TF32)
+        first = product(x, _load(weight + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), first, PRECISION)
         if GATED:
-            second = product(x, _load(W[1] + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), second, TF32)
+            second = product(x, _load(W[1] + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), second, PRECISION)
     if BN > 64:
         first_bias = _bias(bias, columns, inside, HAS_BIAS)
         second_bias = _bias(BIAS[len(W) - 1], columns, inside, HAS_BIAS and GATED)
@@ -157,8 +157,8 @@ def matrix_tile(
 def convolution_tile(
     X: Tensor, W: Tensor, BIAS: Tensor, BYTES: Constant, BATCH: Tensor, N: Constant, C: Constant, GROUPS: Constant,
     SIZE: Tuple, OUT: Tuple, KERNEL: Constant, STRIDE: Constant, PADDING: Constant, DILATION: Constant,
-    HAS_BIAS: Constant, TF32: Constant, BM: Constant, BN: Constant, BK: Constant, SPLITS: Constant, HOPPER: Constant,
-    beside: Tensor,
+    HAS_BIAS: Constant, PRECISION: Constant, BM: Constant, BN: Constant, BK: Constant, SPLITS: Constant,
+    HOPPER: Constant, beside: Tensor,
 ) -> Tuple:  # fmt: skip
     """A product whose rows are output pixels. X and W are dense, with channels last. Pairs are (height, width).
 
@@ -166,6 +166,7 @@ def convolution_tile(
     """
     RUN: tl.constexpr = KERNEL[1] * C  # one row of the window, which is contiguous unless it is dilated or grouped
     K: tl.constexpr = KERNEL[0] * RUN
+    SPAN: tl.constexpr = 8 if C % 8 == 0 else 4 if C % 4 == 0 else 1  # channels that one load can take
     STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
     RAGGED_K: tl.constexpr = STEPS * BK * SPLITS != K
     row_tile, column_tile = place(BM)
@@ -189,7 +190,9 @@ def convolution_tile(
             row, column = first // RUN, first % RUN // C
             along = first % RUN // BK * BK + tl.arange(0, BK)[None, :]  # spelled so that its alignment shows
         else:
-            row, column, along = k[None, :] // RUN, k[None, :] % RUN // C, k[None, :] % RUN
+            row = tl.max_constancy(k // RUN, SPAN)[None, :]
+            column = tl.max_constancy(k % RUN // C, SPAN)[None, :]
+            along = tl.max_contiguous(tl.multiple_of(k % RUN, SPAN), SPAN)[None, :]
         x_inside, w_inside = is_pixel, real[None, :]
         if PADDING[0] > 0:
             x_inside &= (top + row * DILATION[0] >= 0) & (top + row * DILATION[0] < SIZE[0])
@@ -201,5 +204,5 @@ def convolution_tile(
         if DILATION[1] * GROUPS > 1:
             along += column * (DILATION[1] * PIXEL - C)
         x = tl.load(corner + row * (DILATION[0] * SIZE[1] * PIXEL) + along, x_inside, 0.0)
-        total = product(x, _load(W + n[None, :] * K + k[:, None], w_inside, RAGGED_K or N % BN != 0), total, TF32)
+        total = product(x, _load(W + n[None, :] * K + k[:, None], w_inside, RAGGED_K or N % BN != 0), total, PRECISION)
     return total + bias, m, n[None, :], is_pixel & real[None, :]

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
-_LONG = 2.0
+_LONG = 4.0
+_STREAMED = 4 << 20  # elements of weights, whose bandwidth then bounds a product of few rows
 _FIXED = 2.0  # what any kernel takes
 _RUNG = 0.04  # the share of the time that one more tile must save
 
@@ -43,6 +45,32 @@ def vector_tile(n: int, k: int, weights: int, itemsize: int, machine: Machine) -
     return Tile(1, columns, depth, warps=min(16, max(4, columns * depth * weights * itemsize // 8192)))
 
 
+class _Costs(NamedTuple):
+    """The microseconds for each unit of a tile's work, fitted to timed chains of kernels with cold weights."""
+
+    loaded: float  # an element that the busiest processor loads
+    all_loaded: float  # an element that any does
+    multiplied: float  # a multiplication on the busiest processor
+    multiplied_short: float  # the same in a tile of under 64 rows, which has slower instructions
+    depth_short: float  # an element of such a tile's depth
+    step: float
+    first: float  # an element of the first step, whose wait nothing hides
+    stored: float
+    partial: float  # an element of a split's partial sums
+    gathered: float  # an element of a convolution's window
+    split: float
+    crowded: float  # more programs than processors
+
+
+_NATIVE = _Costs(4.3e-6, 1.4e-7, 2.4e-7, 5.6e-7, 4.6e-4, 0.069, 6.7e-5, 1e-5, 1.2e-6, 2e-5, 0.11, 0.46)
+_THIRDS = _Costs(3.1e-5, 4.2e-7, 6.7e-7, 3.6e-6, 9.8e-4, 0.34, 1.9e-4, 2.1e-4, 3.4e-6, 2e-5, 0.11, 0.24)
+_COSTS = {
+    "native": _NATIVE,
+    "thirds": _THIRDS,
+    "tf32": _Costs(*((2 * a + b) / 3 for a, b in zip(_NATIVE, _THIRDS, strict=True))),
+}
+
+
 class Product(NamedTuple):
     """Some number of rows times `weights` matrices of K by N.
 
@@ -54,6 +82,7 @@ class Product(NamedTuple):
     weights: int
     itemsize: int
     machine: Machine
+    precision: str = "native"
     run: int = 0
 
     def programs(self, m: int, tile: Tile) -> int:
@@ -63,19 +92,23 @@ class Product(NamedTuple):
         return (rows + self.weights * columns) * depth * self.itemsize
 
     def cost(self, m: int, tile: Tile, joining: float | None = None) -> float:
-        n, k, weights, itemsize, machine, _ = self
-        programs = self.programs(m, tile)
-        depth = ceil_div(k, tile.depth * tile.splits) * tile.depth
-        loaded = (min(tile.rows, m) + weights * tile.columns) * depth * itemsize
-        multiplied = tile.rows * tile.columns * weights * depth * itemsize / (14e6 if tile.rows >= 64 else 5e6)
-        stored = tile.rows * tile.columns * (2 if tile.splits > 1 else 1) / 20e3
-        time = (
-            ceil_div(programs, machine.processors) * (loaded / 210e3 + multiplied + stored) + programs * loaded / 35e6
+        costs, programs, columns = _COSTS[self.precision], self.programs(m, tile), self.weights * tile.columns
+        rounds, steps = ceil_div(programs, self.machine.processors), ceil_div(self.k, tile.depth * tile.splits)
+        depth, is_short = steps * tile.depth, tile.rows < 64
+        loaded = (min(tile.rows, m) + columns) * depth
+        each = (
+            costs.loaded * loaded
+            + (costs.multiplied_short if is_short else costs.multiplied) * tile.rows * columns * depth
+            + costs.gathered * tile.rows * depth * (0 < self.run < self.k)
+            + costs.stored * tile.rows * columns
         )
-        time += 0.004 * depth / tile.depth
-        if tile.rows * tile.columns > 4096:  # two smaller programs on a processor hide each other's waits
-            time *= 1.15
-        return time + (tile.splits > 1) * ((joining or 0) + tile.splits * m * n * 4 / 5e6)
+        waits = (
+            costs.first * (tile.rows + columns) * tile.depth + costs.step * steps + costs.depth_short * depth * is_short
+        )
+        splitting = (joining or 0) + (costs.split + costs.partial * m * self.n) * tile.splits
+        shared = costs.all_loaded * programs * loaded + costs.crowded * (rounds > 1)
+        sparse = 1.3 if 3 * programs < self.machine.processors else 1  # the fit flatters so few programs
+        return (rounds * each + waits) * sparse + shared + splitting * (tile.splits > 1)
 
     def stages(self, rows: int, columns: int, depth: int, splits: int = 1) -> int:
         """Leaves room for a second program on the processor."""
@@ -83,36 +116,54 @@ class Product(NamedTuple):
         return min(6, room, ceil_div(self.k, depth * splits) + 1)
 
 
+def _candidates(m: int, product: Product, may_split: bool) -> Iterator[Tile]:
+    k, run = product.k, product.run
+    for rows, columns, depth, splits in itertools.product(
+        (16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1, 2, 3, 4, 6, 8, 9) if may_split else (1,)
+    ):
+        width, stages = columns * product.weights, product.stages(rows, columns, depth, splits)
+        warps = 8 if rows * width > 4096 or rows == 128 else 2 if rows * width == 256 else 4
+        has_registers = product.precision != "thirds" or (
+            max(depth, width) <= 64 and rows * width * depth <= warps << 15
+        )
+        has_memory = stages >= min(3, ceil_div(k, depth * splits) + 1)
+        fits = rows <= max(16, power_of_two(m)) and rows * width <= 8192 and has_registers and has_memory
+        is_even = splits == 1 or (k % (depth * splits) == 0 and (splits <= 4 or columns <= 64))
+        if fits and is_even and (run % 32 or run % depth == 0):
+            yield Tile(rows, columns, depth, splits, warps, stages)
+
+
 @functools.lru_cache(maxsize=1024)
 def matrix_tile(m: int, product: Product, joining: float | None = None) -> Tile:
     """`joining` is the cost of the kernel that would add up splits of K, or None if K must stay whole."""
-    _, k, weights, _, machine, run = product
-    tiles = []
-    for rows, columns, depth, splits in itertools.product(
-        (16, 32, 64, 128), (16, 32, 64, 128), (32, 64, 128, 256), (1,) if joining is None else (1, 2, 3, 4, 6, 8)
-    ):
-        stages = product.stages(rows, columns, depth, splits)
-        fits = (
-            rows <= max(16, power_of_two(m))
-            and rows * columns * weights <= 8192
-            and stages >= min(3, ceil_div(k, depth * splits) + 1)
-        )
-        if fits and (splits == 1 or k % (depth * splits) == 0) and (run % 32 or run % depth == 0):
-            tiles.append(Tile(rows, columns, depth, splits, 8 if rows * columns * weights > 4096 else 4, stages))
-    best = min(tiles, key=lambda tile: product.cost(m, tile, joining))
+    machine = product.machine
+    if m >= 128 and product.programs(m, large := large_tile(product)) > 1.5 * machine.processors:
+        return large
+    is_streamed = m <= 64 and product.n * product.k * product.weights > _STREAMED
+
+    def rank(tile: Tile) -> tuple[float, ...]:
+        """Weights that are streamed should all be under way at once, in whole cache lines."""
+        rounds = ceil_div(product.programs(m, tile), machine.processors)
+        return *((tile.depth * product.itemsize < 128, rounds) if is_streamed else ()), product.cost(m, tile, joining)
+
+    best = min(_candidates(m, product, joining is not None), key=rank)
+    if product.precision != "native":
+        return best
+    if product.programs(m, best) > machine.processors:
+        return best._replace(warps=min(best.warps, 4))
     alone = machine.shared_bytes // 2 // product.stage_bytes(*best[:3]) + 1
-    is_long = product.cost(m, best, joining) > _LONG and ceil_div(k, best.depth * best.splits) >= alone
-    if machine.hopper and is_long and product.programs(m, best) <= machine.processors:
-        # Programs that start early go wherever there is room, two to a processor unless shared memory forbids it.
-        return best._replace(stages=alone)
-    return best
+    is_long = product.cost(m, best, joining) > _LONG and ceil_div(product.k, best.depth * best.splits) >= alone
+    # Programs that start early go wherever there is room, two to a processor unless shared memory forbids it.
+    return best._replace(stages=alone) if machine.hopper and is_long else best
 
 
 def large_tile(product: Product) -> Tile:
     """For more rows than the GPU takes at once."""
-    columns = max(16, min(power_of_two(product.n), 256 // (product.weights * product.itemsize)))
+    column_bytes = product.weights * product.itemsize
+    columns = max(16, min(power_of_two(product.n), 256 // column_bytes))
     depth = 64 if product.itemsize == 2 and product.run % 64 == 0 and product.machine.shared_bytes > 96 << 10 else 32
-    return Tile(128, columns, depth, 1, 8 if product.itemsize > 2 else 4, min(4, product.stages(128, columns, depth)))
+    warps = 8 if columns * column_bytes > 128 else 4
+    return Tile(128, columns, depth, 1, warps, min(4, product.stages(128, columns, depth)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -159,5 +210,5 @@ def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int
 def attention_ladder(keys: int, width: int, itemsize: int, machine: Machine) -> Ladder:
     """For any number of queries. The work is counted in programs of the first tile."""
     small = attention_tile(1, 1, keys, width, itemsize, machine)._replace(splits=1, stages=2)
-    large = attention_tile(machine.processors, 64, 64, width, itemsize, machine)._replace(stages=2)
-    return (small, 2 * machine.processors), (large, 0)
+    large = attention_tile(machine.processors, 64, 64, width, itemsize, machine)._replace(stages=3)
+    return (small, machine.processors * 3 // 2), (large, 0)

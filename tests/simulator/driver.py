@@ -17,6 +17,7 @@ from . import interpreter
 
 ERROR_TEXT = ctypes.create_string_buffer(b"simulated failure")
 _CONTEXT = 0xC0
+_CARVEOUT = 9
 
 
 class Dimensions(ctypes.Structure):
@@ -147,7 +148,8 @@ class Driver:
         _store(result, self._new(Function(compiled, params)))
 
     def cuFuncSetAttribute(self, function, attribute, value):
-        self.objects[function].shared_limit = value & 0xFFFFFFFF
+        if attribute & 0xFFFFFFFF != _CARVEOUT:
+            self.objects[function].shared_limit = value & 0xFFFFFFFF
 
     def cuTensorMapEncodeTiled(self):
         raise NotImplementedError

@@ -30,6 +30,10 @@ inline void* encode(const Driver& driver, TensorMap& map, Word address, const Wo
 }
 
 inline void prepare(const Driver& driver, const KernelInfo& info, CUfunction function) {
+  if (info.prefers_shared) {
+    driver.check(driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+                 "loading ", info.entry);
+  }
   constexpr int kSharedBytesWithoutOptIn = 48 << 10;
   if (info.shared_bytes <= kSharedBytesWithoutOptIn) return;
   auto attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

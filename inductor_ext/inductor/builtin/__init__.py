@@ -51,6 +51,8 @@ FUSIONS = {
     _rewrite("sibling_matmuls", MATMUL): _imported("fusion.siblings"),
     _rewrite("norm_matvec", MATMUL): _imported("fusion.norms"),
     _rewrite("weight_prefetch", MATMUL): _imported("fusion.prefetches"),
+    _rewrite("gelu", aten.gelu.default): _imported("epilogues.gelus"),
+    _rewrite("inverse_root", aten.sqrt.default): _imported("epilogues.inverse_roots"),
 }
 DEPENDENT_LAUNCH = _switch("dependent_launch")
 SIDE_BY_SIDE = _switch("side_by_side")
@@ -63,7 +65,9 @@ OVERRIDES = (
     _kernel("aligned_matmul", _MATMULS, "alignment.compute", "alignment.applies"),
     _kernel("outer_product", (aten.bmm.default,), "matmul.compute_outer_product", "matmul.is_outer_product"),
     _kernel("convolution", _CONVOLUTION, "convolution.compute", "convolution.applies", language="triton"),
-    _kernel("depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise"),
+    _kernel(
+        "depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise", language="triton"
+    ),
     _kernel(
         "cross_entropy",
         _LOSS,

@@ -24,9 +24,9 @@ library.define(
 OP = torch.ops.inductor_ext.attention.default
 
 _SMALL_FLOPS = 2e9
-_SMALL_FLOPS_WITHOUT_MATRIX_UNITS = 4e6
+_SMALL_FLOAT32_FLOPS = 2e8
 _FEW_ROWS = 16
-_UNSPLIT_KEYS = 1024
+_FEW_KEYS = 1024
 _SKIP_BYTES = 4 << 20  # with less to read, waiting for the mask costs more than the blocks that it saves
 
 
@@ -76,12 +76,11 @@ def applies(
     if _are_few(q.shape[1] // k.shape[1] * q.shape[2]) or "attention" in templates.lacking.get():
         return True
     if not all(isinstance(n, int) for n in (*q.shape, keys)):
-        # Keys are not split for dynamic queries, so they must not grow far beyond those.
-        is_bounded = statically_known_true(keys == q.shape[2]) or statically_known_true(keys <= _UNSPLIT_KEYS)
-        if not is_bounded or q.dtype not in templates.HALF:
+        # Many keys would be split, or would take cuDNN half as long.
+        if not statically_known_true(keys <= _FEW_KEYS) or q.dtype not in templates.HALF:
             return False
     flops = 4 * typical(q.numel()) * typical(keys)
-    return flops <= (_SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOPS_WITHOUT_MATRIX_UNITS)
+    return flops <= (_SMALL_FLOPS if q.dtype in templates.HALF else _SMALL_FLOAT32_FLOPS)
 
 
 def _are_few(rows: Any) -> bool:
@@ -115,7 +114,7 @@ def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any
             (tiles.attention_tile(typical_batch * kv_heads, int(group * queries), planned, *width), 0),
         )
     else:
-        ladder = tiles.attention_ladder(typical_keys if keys.is_number else 1024, *width)
+        ladder = tiles.attention_ladder(typical_keys if keys.is_number else _FEW_KEYS, *width)
     tile = ladder[0][0]
     kind = 0 if mask is None else 1 if mask.get_dtype() == torch.bool else 2
     skip = bool(kind) and typical_batch * kv_heads * typical_keys * (d + dv) * dtype.itemsize > _SKIP_BYTES
@@ -124,7 +123,7 @@ def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any
     body = [
         f"result, top, weight, batch, query, head, column, real = attention_tile({', '.join(names)}, {layouts}, "
         f"{templates.size('K', 2)}, {kv_heads}, {group}, {length}, {d}, {dv}, {scale}, {causal}, {kind}, {skip}, "
-        f"BM, BN, {block_d}, {block_dv}, {tile.splits}, {machine.hopper}, beside)",
+        f"BM, BN, {block_d}, {block_dv}, {tile.splits}, {templates.precision(dtype)!r}, {machine.hopper}, beside)",
         f"inside = real & (column < {dv})",
         f"row = (batch * {length} + query) * {heads} + head",
     ]

@@ -1,6 +1,5 @@
 """One- and two-dimensional convolutions of small batches."""
 
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -10,7 +9,6 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings, register_lowering
-from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv
 
 from ...kernels import tiles
@@ -24,10 +22,12 @@ _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding
 library.define(f"convolution({_ARGUMENTS}, bool tf32) -> Tensor", tags=(torch.Tag.flexible_layout,))
 library.define(f"depthwise({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
 OP = torch.ops.inductor_ext.convolution.default
+DEPTHWISE = torch.ops.inductor_ext.depthwise.default
 
 _SMALL_FLOPS = 2e9
 _MOST_GROUPS = 256
 _SMALL_DEPTHWISE = 3e7  # multiplications
+_WIDEST = 8  # a depthwise window, whose rows a program keeps in registers
 
 
 def _pairs(*values: Pair) -> list[tuple[int, int]]:
@@ -89,15 +89,16 @@ def applies(*args: Any) -> bool:
     call = _Call(*args)
     if "convolution" in templates.lacking.get():
         return math.isfinite(call.multiplications()) and not is_small_depthwise(*args)
-    if templates.is_scalar_arithmetic(call.x.dtype, templates.allows_tf32(call.x.dtype, "conv")):
-        return False
-    flops = 2 * call.multiplications()
+    precision = templates.precision(call.x.dtype, templates.allows_tf32(call.x.dtype, "conv"))
+    flops = 2 * call.multiplications() * matmul.HANDICAP[precision]
     if flops > _SMALL_FLOPS or not templates.has_matrix_units(call.x):
         return False
-    vectorised = call.weight.shape[1] % 8 == 0
+    channels = call.weight.shape[1]
+    is_stem = call.groups == 1 and channels <= 4 and call.x.dtype in templates.HALF  # which cuDNN pads first
     if not templates.is_static(call.x):  # the others would lose by far if it grew
-        return vectorised and call.groups == 1 and call.x.dtype in templates.HALF
-    return (vectorised and call.groups <= _MOST_GROUPS) or (call.groups == 1 and flops <= _SMALL_FLOPS / 4)
+        return (is_stem or (channels % 8 == 0 and call.groups == 1)) and call.x.dtype in templates.HALF
+    vectorised = channels % 8 == 0 and call.groups <= _MOST_GROUPS
+    return vectorised or is_stem or (call.groups == 1 and flops <= _SMALL_FLOPS / 2.5)
 
 
 def compute(*args: Any) -> torch.Tensor:
@@ -107,14 +108,12 @@ def compute(*args: Any) -> torch.Tensor:
 
 def is_small_depthwise(*args: Any) -> bool:
     call = _Call(*args)
-    is_lacking = "convolution" in templates.lacking.get()
-    small = call.multiplications() <= (1e18 if is_lacking else _SMALL_DEPTHWISE)
-    taps = 49 if is_lacking or templates.is_static(call.x) else 9
-    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and call.weight[0].numel() <= taps
+    small = call.multiplications() <= (1e18 if "convolution" in templates.lacking.get() else _SMALL_DEPTHWISE)
+    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and max(call.weight.shape[2:]) <= _WIDEST
 
 
 def compute_depthwise(*args: Any) -> torch.Tensor:
-    return _Call(*args).run(torch.ops.inductor_ext.depthwise)
+    return _Call(*args).run(DEPTHWISE)
 
 
 def _channels_last(node: Any) -> Any:
@@ -122,6 +121,13 @@ def _channels_last(node: Any) -> Any:
     return templates.in_memory(
         ir.ExternKernel.require_exact_strides(node, [height * width * channels, 1, width * channels, channels])
     )
+
+
+def _shapes(kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> str:
+    """The pairs that both kernels take, from SIZE to DILATION."""
+    given = [templates.size("X", axis) for axis in (2, 3)]
+    made = (f"({given[n]} + {2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1}) // {stride[n]} + 1" for n in (0, 1))
+    return ", ".join("({}, {})".format(*each) for each in (given, made, kernel, stride, padding, dilation))
 
 
 @register_lowering(OP, type_promotion_kind=None)
@@ -133,14 +139,13 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
     out, groups = _output_size(size, kernel, stride, padding, dilation), int(all_channels) // channels
     m, k, machine = batch * out[0] * out[1], channels * kernel[0] * kernel[1], templates.machine(x.get_device())
     share = machine._replace(processors=max(1, machine.processors // groups))
-    ladder = matmul.ladder_for(m, tiles.Product(n // groups, k, 1, x.get_dtype().itemsize, share, channels))
-    chosen, given = [tile for tile, _ in ladder], [templates.size("X", axis) for axis in (2, 3)]
-    made = (f"({given[n]} + {2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1}) // {stride[n]} + 1" for n in (0, 1))
-    shapes = ", ".join("({}, {})".format(*each) for each in (given, made, kernel, stride, padding, dilation))
+    itemsize, precision = x.get_dtype().itemsize, templates.precision(x.get_dtype(), tf32)
+    ladder = matmul.ladder_for(m, tiles.Product(n // groups, k, 1, itemsize, share, precision, channels))
+    chosen, shapes = [tile for tile, _ in ladder], _shapes(kernel, stride, padding, dilation)
     product = (
         f"result, row, column, inside = convolution_tile(X, W, {'W' if bias is None else 'BIAS'}, "
         f"{matmul.prefetched([inputs['W']])[0]}, {templates.size('X', 0)}, {n // groups}, {channels}, {groups}, "
-        f"{shapes}, {bias is not None}, {tf32}, BM, BN, {templates.by_rung(each.depth for each in chosen)}, "
+        f"{shapes}, {bias is not None}, {precision!r}, BM, BN, {templates.by_rung(each.depth for each in chosen)}, "
         f"{chosen[0].splits}, {machine.hopper}, beside)"
     )
 
@@ -152,32 +157,29 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
     return lowerings[aten.permute](lowerings[aten.view](pixels, [batch, *out, n]), [0, 3, 1, 2])
 
 
-@register_lowering(torch.ops.inductor_ext.depthwise.default, type_promotion_kind=None)
+@register_lowering(DEPTHWISE, type_promotion_kind=None)
 def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation: Pair) -> Any:
-    """A pointwise kernel with a load for each tap, which Inductor fuses with what follows."""
-    load, load_weight = _channels_last(x).make_loader(), weight.make_loader()
-    load_bias = None if bias is None else bias.make_loader()
     (batch, channels, *size), kernel = x.get_size(), [int(n) for n in weight.get_size()[2:]]
-
-    def wide(value: Any) -> Any:
-        return ops.to_dtype(value, torch.float32)
-
-    def pixel(index: Sequence[Any]) -> Any:
-        image, *place, channel = index
-        total = wide(load_bias([channel])) if load_bias else ops.constant(0.0, torch.float32)
-        for tap in itertools.product(*map(range, kernel)):
-            at = [place[n] * stride[n] + tap[n] * dilation[n] - padding[n] for n in (0, 1)]
-            inside = ops.constant(True, torch.bool)
-            for n in (n for n in (0, 1) if padding[n]):
-                position = ops.index_expr(at[n], torch.int32)
-                inside &= ops.ge(position, ops.constant(0, torch.int32)) & ops.lt(
-                    position, ops.index_expr(size[n], torch.int32)
-                )
-            value = ops.masked(inside, lambda at=at: load([image, channel, *at]), 0.0)
-            total += wide(value) * wide(load_weight([channel, sympy.S.Zero, *map(sympy.Integer, tap)]))
-        return ops.to_dtype(total, x.get_dtype())
-
-    ranges = [batch, *_output_size(size, kernel, stride, padding, dilation), channels]
-    result = ir.Pointwise.create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=pixel, ranges=ranges)
-    result.realize()
-    return lowerings[aten.permute](result, [0, 3, 1, 2])
+    inputs = {"X": _channels_last(x), "W": templates.in_memory(weight)}
+    if bias is not None:
+        inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))
+    out, machine = _output_size(size, kernel, stride, padding, dilation), templates.machine(x.get_device())
+    m, tile = batch * out[0] * out[1], tiles.Tile(32, 32, tiles.power_of_two(kernel[1]))
+    still = all(templates.is_still(each.get_name()) for name, each in inputs.items() if name != "X")
+    body = (
+        f"result, row, column, inside = depthwise_tile(X, W, {'W' if bias is None else 'BIAS'}, "
+        f"({templates.strides('W')}), {templates.size('X', 0)}, {channels}, "
+        f"{_shapes(kernel, stride, padding, dilation)}, {bias is not None}, BM, BN, {tile.depth}, {still}, "
+        f"{machine.hopper}, beside)"
+    )
+    pixels = templates.launch(
+        "depthwise.depthwise_tile",
+        inputs,
+        [body],
+        ir.FixedLayout(x.get_device(), x.get_dtype(), [m, channels]),
+        ("row", "column"),
+        (templates.tiles_of(m, tile.rows), templates.tiles_of(channels, tile.columns), 1),
+        [tile],
+        columns="tl.program_id(1) * BN + tl.arange(0, BN)[None, :]",
+    )
+    return lowerings[aten.permute](lowerings[aten.view](pixels, [batch, *out, channels]), [0, 3, 1, 2])

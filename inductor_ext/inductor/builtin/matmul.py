@@ -9,20 +9,24 @@ import torch
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings, register_lowering, to_dtype
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels import tiles
+from .. import interception
 from ..values import library, typical
 from . import MATMUL as OP
-from . import templates
+from . import epilogues, templates
 
 aten = torch.ops.aten
 
 LONGEST_ROW = 16384  # that the vector kernel holds in registers
 _SMALL_FLOPS = 1.7e9  # beyond this cuBLAS wins, even with a kernel after it for the epilogue
-_SHORT_SCALAR_DEPTH, _SMALL_SCALAR_RESULT = 64, 1e5
+HANDICAP = {"native": 1.0, "thirds": 1.3, "tf32": 3.0}  # how much sooner the libraries win, for each precision
+_SHALLOW = 1024  # a product no deeper than this loses less to cuBLAS than a pass over its result takes
+_UNCACHED = 1 << 24  # elements of a result, which that pass then reads from memory
 _TINY_ON_CPU = 1 << 14  # multiplications, which take less time than a call of the BLAS
-_REREAD_BYTES = 24 << 20
+_REREAD_BYTES = 12 << 20
 _FEW_ROWS = 64
 _PREFETCH_BYTES = 16 << 20
 _AHEAD_BYTES = 16 << 20
@@ -36,11 +40,11 @@ def _fake(
     return x.new_empty(x.shape[0], weights[0].shape[1] if gate else sum(each.shape[1] for each in weights))
 
 
-def is_vector_product(m: Any, k: int, n: int, weight_strides: Sequence[int], scalar: bool = False) -> bool:
-    """With `scalar` arithmetic a few rows are quickest one by one, each reading the weights from the cache."""
+def is_vector_product(m: Any, k: int, n: int, weight_strides: Sequence[int], precision: str = "native") -> bool:
+    """In full float32 a few rows are quickest one by one, each reading the weights from the cache."""
     if not isinstance(m, int | sympy.Integer):
         return False
-    few = m == 1 or (scalar and m <= _FEW_ROWS and 4 * m * n * k <= _REREAD_BYTES)
+    few = m == 1 or (precision == "thirds" and m <= _FEW_ROWS and 4 * m * n * k <= _REREAD_BYTES)
     return bool(few and k <= LONGEST_ROW and weight_strides[0] == 1)
 
 
@@ -57,24 +61,51 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     m, (k, n) = typical(x.shape[0]), weight.shape
     if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535:
         return False
-    scalar = templates.is_scalar_arithmetic(x.dtype, templates.allows_tf32(x.dtype, "matmul"))
-    if is_vector_product(x.shape[0], k, n, weight.stride(), scalar) or "matmul" in templates.lacking.get():
+    precision = templates.precision(x.dtype, templates.allows_tf32(x.dtype, "matmul"))
+    if is_vector_product(x.shape[0], k, n, weight.stride(), precision) or "matmul" in templates.lacking.get():
         return True
     if k > 64 * n + 4096:  # too few tiles to fill the GPU
         return False
     vectorised = all(map(_is_vectorised, (x, weight)))
     if not isinstance(x.shape[0], int) and not (vectorised and x.dtype in templates.HALF):
         return False  # with many rows these would lose by far
-    if scalar:
-        return k <= _SHORT_SCALAR_DEPTH and m * n <= _SMALL_SCALAR_RESULT
-    return 2 * m * n * k <= (_SMALL_FLOPS if vectorised else _SMALL_FLOPS / 30) or (
-        vectorised and m <= _FEW_ROWS and x.dtype != torch.float32
-    )
+    flops = 2 * m * n * k * (1 if vectorised else 30) * HANDICAP[precision]
+    if not vectorised or x.dtype == torch.float32:
+        return flops <= _SMALL_FLOPS
+    return flops <= _SMALL_FLOPS or m <= _FEW_ROWS or (k <= _SHALLOW and m * n >= _UNCACHED and _is_activated())
+
+
+def _followers(node: Node) -> list[Node]:
+    """What uses a product's result, directly or by way of pointwise ops and views."""
+    found = list(node.users)
+    for user in found:
+        op = user.target
+        is_light = isinstance(op, torch._ops.OpOverload) and (
+            torch.Tag.pointwise in op.tags or op.is_view or op.namespace == "prims"
+        )
+        if is_light and len(found) < 32:
+            found += user.users
+    return found
+
+
+def _is_activated() -> bool:
+    """Whether a GELU follows, and nothing needs the product itself. That saves writing it, and reading it again."""
+    node = interception.active.get().node
+    if node is None or any(each.name.startswith("tangents") for each in node.graph.find_nodes(op="placeholder")):
+        return False
+    followers = _followers(node)
+    return any(each.target in epilogues.FUNCTIONS for each in followers) and not any(map(_is_norm, followers))
+
+
+def _is_norm(node: Node) -> bool:
+    return node.target in (aten.var_mean.correction, aten.mean.dim)
 
 
 def _is_vectorised(matrix: torch.Tensor) -> bool:
     pairs = matrix.stride(), matrix.stride()[::-1]
-    return any(templates.is_one(inner) and statically_known_true(outer % 16 == 0) for inner, outer in pairs)
+    return any(
+        templates.is_one(inner) and statically_known_true(outer * matrix.itemsize % 16 == 0) for inner, outer in pairs
+    )
 
 
 def compute(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
@@ -110,17 +141,7 @@ def compute_outer_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def cost_of_joining() -> float:
     """A norm that follows adds up the splits of K as it reads them. Anything else takes a kernel more."""
-    pending, norms = list(V.graph.current_node.users), 0
-    for user in pending:
-        if user.target in (aten.var_mean.correction, aten.mean.dim):
-            norms += 1
-        elif (
-            isinstance(user.target, torch._ops.OpOverload)
-            and (torch.Tag.pointwise in user.target.tags or user.target.is_view or user.target.namespace == "prims")
-            and len(pending) < 32
-        ):
-            pending += user.users
-    return 0.0 if norms else _LAUNCH
+    return 0.0 if any(map(_is_norm, _followers(V.graph.current_node))) else _LAUNCH
 
 
 def joined(partials: Any, splits: int, dtype: torch.dtype) -> Any:
@@ -181,7 +202,7 @@ def _lower(
         "(" + "".join(f"{prefix}{n}, " for n in range(len(weights))) + ")" for prefix in ("W", "B" if biases else "W")
     )
     n = widths[0] if gate else sum(widths)
-    scalar = templates.is_scalar_arithmetic(dtype, tf32)
+    precision = templates.precision(dtype, tf32)
     result = f"result = {gate or 'first'}"
 
     def column_tiles(tile: tiles.Tile) -> int:
@@ -190,14 +211,14 @@ def _lower(
     def is_ragged(tile: tiles.Tile) -> bool:
         return any(width % tile.columns for width in widths)
 
-    if not (norm or is_vector_product(m, k, max(widths), (w_k, w_n), scalar)):
-        ladder = ladder_for(m, tiles.Product(n, k, together, dtype.itemsize, machine), splits=not gate)
+    if not (norm or is_vector_product(m, k, max(widths), (w_k, w_n), precision)):
+        ladder = ladder_for(m, tiles.Product(n, k, together, dtype.itemsize, machine, precision), splits=not gate)
         chosen = [tile for tile, _ in ladder]
         product = (
             f"first, second, row, column, inside = matrix_tile(X, {pointers}, {prefetched(weights)}, "
             f"{templates.size('X', 0)}, {widths}, {k}, {templates.strides('X')}, {w_k}, {w_n}, {bool(biases)}, "
-            f"{bool(gate)}, {tf32}, BM, BN, {templates.by_rung(each.depth for each in chosen)}, {chosen[0].splits}, "
-            f"{templates.by_rung(map(is_ragged, chosen))}, "
+            f"{bool(gate)}, {precision!r}, BM, BN, {templates.by_rung(each.depth for each in chosen)}, "
+            f"{chosen[0].splits}, {templates.by_rung(map(is_ragged, chosen))}, "
             f"{templates.by_rung(k % (each.depth * each.splits) != 0 for each in chosen)}, {machine.hopper}, beside)"
         )
         regular = len(weights) == 1 or not any(map(is_ragged, chosen))

@@ -1,13 +1,30 @@
 """Applies the graph rewrites that go with the built-in kernels."""
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from ...codegen import program as p
+from ...codegen.abreast import side_by_side
 from ...overrides.selection import Selector
 from ..values import graphs_in
-from . import ATTENTION, COMBINED_LAUNCH, FUSIONS, MASKS, MATMUL, attention, convolution, fusion, masks, scheduling
+from . import (
+    ATTENTION,
+    COMBINED_LAUNCH,
+    FUSIONS,
+    MASKS,
+    MATMUL,
+    SIDE_BY_SIDE,
+    attention,
+    convolution,
+    fusion,
+    masks,
+    scheduling,
+)
 
 
 def simplify(graph: GraphModule, selector: Selector) -> None:
@@ -19,18 +36,38 @@ def simplify(graph: GraphModule, selector: Selector) -> None:
 def fuse(graph: GraphModule, selector: Selector) -> None:
     """On a forward or backward graph, which is why it comes after the two are parted."""
     for module in graphs_in(graph):
-        if module.graph.find_nodes(op="call_function", target=MATMUL):
-            for entry, rewrite in FUSIONS.items():
-                if selector.allows(entry, MATMUL, torch.device("cuda")):
-                    for node in rewrite(module.graph):
-                        selector.note_rewrite(entry, MATMUL, fusion.source_of(node))
+        changed = False
+        for entry, rewrite in FUSIONS.items():
+            if selector.allows(entry, entry.op, torch.device("cuda")):
+                for node in rewrite(module.graph):
+                    selector.note_rewrite(entry, entry.op, fusion.source_of(node))
+                    changed = True
+        if changed:
             module.graph.eliminate_dead_code()
             module.recompile()
 
 
-def has_kernels(graph: GraphModule) -> bool:
-    ours = (convolution.OP, attention.OP, MATMUL)
-    return any(module.graph.find_nodes(op="call_function", target=op) for module in graphs_in(graph) for op in ours)
+def _calls(graphs: Sequence[GraphModule], *ops: Any) -> bool:
+    modules = (module for graph in graphs for module in graphs_in(graph))
+    return any(module.graph.find_nodes(op="call_function", target=op) for module in modules for op in ops)
+
+
+def has_kernels(graphs: Sequence[GraphModule]) -> bool:
+    return _calls(graphs, convolution.OP, convolution.DEPTHWISE, attention.OP, MATMUL)
+
+
+def overlapped(program: p.Program, graphs: Sequence[GraphModule], selector: Selector) -> p.Program:
+    """Lets launches start sooner.
+
+    A busy processor cannot turn L1 cache into shared memory, so early programs that need more would crowd onto the idle
+    ones. Among convolutions that costs more than the cache is worth. A vector product needs the cache.
+    """
+    if _calls(graphs, convolution.OP, convolution.DEPTHWISE):
+        waiting = {
+            x.name: dataclasses.replace(x, prefers_shared=True) for x in program.gpu_kernels if x.dependent_launch
+        }
+        program = dataclasses.replace(program, kernels={**program.kernels, **waiting})
+    return side_by_side(program) if selector.is_on(SIDE_BY_SIDE) else program
 
 
 def scheduled(is_small: bool, selector: Selector) -> contextlib.AbstractContextManager[None]:

@@ -6,9 +6,13 @@ from typing import Any
 from unittest import mock
 
 from torch._inductor import config
+from torch._inductor.choices import InductorChoices
+from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.scheduler import ForeachKernelSchedulerNode, Scheduler
 
 _SMALL = 1 << 17  # elements
+_LONGEST_ROW = 4096
+_stock_is_persistent = InductorChoices.should_use_persistent_reduction
 _stock_score = Scheduler.score_fusion_key
 
 
@@ -27,6 +31,13 @@ def _score(scheduler: Any, nodes: tuple[Any, Any]) -> Any:
     return score
 
 
+def _is_persistent(features: Any, *args: Any, **kwargs: Any) -> bool:
+    """A program that holds its whole row loads it once, and loads the gain without waiting for the sum."""
+    row = features.reduction_numel
+    is_short = features.get_reduction_hint() == ReductionHint.INNER and row.is_number and row <= _LONGEST_ROW
+    return bool(is_short and config.triton.persistent_reductions) or _stock_is_persistent(features, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def for_few_launches(*, combine: bool) -> Iterator[None]:
     """An epilogue joins a template only if their loops are merged alike, which ordering them after fusion prevents.
@@ -41,6 +52,9 @@ def for_few_launches(*, combine: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(config.patch(loop_ordering_after_fusion=False))
         stack.enter_context(mock.patch.object(Scheduler, "score_fusion_key", _score))
+        stack.enter_context(
+            mock.patch.object(InductorChoices, "should_use_persistent_reduction", staticmethod(_is_persistent))
+        )
         if combine and not config.combo_kernels:
             # A bound on their memory would have Inductor choose the groups itself.
             bounds = dict.fromkeys(name for name in config._config if name.startswith("combo_kernel_peak_memory_"))

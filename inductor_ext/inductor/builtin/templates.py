@@ -91,9 +91,9 @@ def allows_tf32(dtype: torch.dtype, operation: str) -> bool:
     )
 
 
-def is_scalar_arithmetic(dtype: torch.dtype, tf32: bool) -> bool:
-    """NVIDIA's matrix units have no full float32, and Triton's product without them is slow."""
-    return dtype == torch.float32 and not tf32 and not torch.version.hip
+def precision(dtype: torch.dtype, tf32: bool = False) -> str:
+    """How `kernels.common.product` multiplies. NVIDIA's matrix units have no full float32 of their own."""
+    return "native" if dtype != torch.float32 or torch.version.hip else "tf32" if tf32 else "thirds"
 
 
 def in_memory(node: Any) -> Any:

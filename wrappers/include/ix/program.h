@@ -66,7 +66,7 @@ struct KernelInfo {
   const char* image;
   Word image_size;
   int device, threads, shared_bytes, cluster;
-  bool cooperative, dependent_launch;
+  bool cooperative, dependent_launch, prefers_shared;
 };
 
 // Memory, tensors and ops, for one call.

@@ -155,3 +155,21 @@ def test_out_of_memory_then_a_good_call():
     with pytest.raises(torch.OutOfMemoryError):
         fast(torch.zeros(1 << 19, device="cuda"))
     assert_close(fast(x), (x[:, None] * x).cumsum(0))
+
+
+def test_launches_side_by_side_give_the_same_bits_every_time():
+    weights = [torch.randn(shape, device="cuda").half() / 40 for shape in ((4096, 256), (256, 4096), (256, 256)) * 4]
+
+    def function(x):
+        for up, down, short in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            slow, quick = F.linear(F.linear(x, up).relu(), down), F.linear(x.softmax(0), short).cumsum(1)
+            x = F.layer_norm(slow + quick + x.amax(0), (256,))
+        return x
+
+    together = compiled(function, options={"disabled_overrides": []})
+    apart = compiled(lambda x: function(x), options={"disabled_overrides": "builtin_dependent_launch"})
+    inputs = torch.randn(16, 100, 256, device="cuda").half()
+    expected = [apart(x) for x in inputs]
+    assert_close(expected[0], function(inputs[0]), atol=2e-2)
+    for _ in range(100):
+        assert all(map(torch.equal, [together(x) for x in inputs], expected))

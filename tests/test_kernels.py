@@ -118,10 +118,10 @@ def test_one_plus_erf_or_tanh_is_as_exact_as_float32_allows(accelerator, functio
     verify(lambda x: function(x) + 1, x.to(accelerator), uses="gelu", tolerance=1.2e-7)
 
 
-def test_batch_norm_takes_an_inverse_root(make):
-    verify(
-        lambda x, mean, spread: F.batch_norm(x, mean, spread.abs()), make(3, 9), make(9), make(9), uses="inverse_root"
-    )
+def test_an_inverse_root_needs_an_epsilon(make):
+    x = torch.cat([make(9).abs(), make(1) * 0 + 1e-40])
+    verify(lambda x: (x + 1e-5).sqrt().reciprocal(), x, uses="inverse_root", tolerance=3e-7)
+    assert not verify(lambda x: (x + 0.0).sqrt().reciprocal(), x[:9], uses="").winners()
 
 
 def test_a_large_product_takes_its_activation_only_for_inference(make, monkeypatch):
@@ -134,8 +134,11 @@ def test_a_large_product_takes_its_activation_only_for_inference(make, monkeypat
     assert "builtin_matmul" not in training.winners()
 
 
-def test_one_dimensional_depthwise(make):
-    verify(lambda x, w: F.conv1d(x, w, padding=3, groups=12), make(2, 12, 21), make(12, 1, 4), uses="depthwise")
+@pytest.mark.parametrize(("taps", "dtype"), [(4, torch.float32), (31, torch.bfloat16)])
+def test_one_dimensional_depthwise(make, taps, dtype):
+    x, w = make(2, 36, 41, dtype=dtype), make(36, 1, taps, dtype=dtype)
+    x[1, 5, 20] = math.nan
+    verify(lambda x, w: F.conv1d(x, w, padding=3, groups=36), x, w, uses="depthwise")
 
 
 @pytest.mark.parametrize("m", [1, 5])

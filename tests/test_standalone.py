@@ -149,6 +149,18 @@ def test_building_for_an_absent_gpu(tmp_path, target, is_standalone):
     assert not torch.version.hip
 
 
+def test_dynamic_sizes_need_no_library(tmp_path):
+    def function(self, x):
+        tokens = F.conv2d(x, self.weight, padding=1).flatten(2).mT[:, None]
+        return F.scaled_dot_product_attention(tokens, tokens, tokens)
+
+    settings = {"dynamic": ({0: Dim.AUTO, 2: Dim.AUTO},), "tensors": {"weight": torch.randn(16, 8, 3, 3).half()}}
+    path = packaged(tmp_path, function, torch.randn(2, 8, 6, 5).half(), standalone=True, target="sm_80", **settings)
+    with zipfile.ZipFile(path) as zipped:
+        described = json.loads(zipped.read("package/extra/inductor_ext.json"))["models"]["model"]
+    assert {"builtin_attention", "builtin_convolution"} <= set(described["overrides"]) and not described["ops"]
+
+
 def test_what_needs_libtorch_is_named(tmp_path):
     with pytest.raises(PackageError, match=r"aten\.linalg_qr\.default: it needs libtorch"):
         packaged(tmp_path, lambda _, x: torch.linalg.qr(x)[0], torch.ones(3, 3), target="sm_90", standalone=True)

@@ -191,6 +191,12 @@ def matrix_ladder(fewest: int, most: float, product: Product) -> Ladder:
     return tuple(zip(chosen, (*itertools.accumulate(limits, max), 0), strict=True))
 
 
+def depthwise_tile(width: int) -> Tile:
+    """Its depth is a row of the window."""
+    taps = power_of_two(width)
+    return Tile(min(32, 256 // taps), 32, taps)
+
+
 def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:
     """`batches` counts key heads, `rows` the queries of all heads that share one."""
     block_rows = 16

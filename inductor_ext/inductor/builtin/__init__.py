@@ -46,13 +46,14 @@ def _switch(name: str) -> Override:
 
 MASKS = _rewrite("attention_mask", SDPA)
 ATTENTION = _kernel("attention", (SDPA,), "attention.compute", "attention.applies", language="triton", late=False)
+# Each with its function, and the ops that a graph must have for it to apply.
 FUSIONS = {
-    _rewrite("gated_matmul", MATMUL): _imported("fusion.gates"),
-    _rewrite("sibling_matmuls", MATMUL): _imported("fusion.siblings"),
-    _rewrite("norm_matvec", MATMUL): _imported("fusion.norms"),
-    _rewrite("weight_prefetch", MATMUL): _imported("fusion.prefetches"),
-    _rewrite("gelu", aten.gelu.default): _imported("epilogues.gelus"),
-    _rewrite("inverse_root", aten.sqrt.default): _imported("epilogues.inverse_roots"),
+    _rewrite("gated_matmul", MATMUL): (_imported("fusion.gates"), [MATMUL]),
+    _rewrite("sibling_matmuls", MATMUL): (_imported("fusion.siblings"), [MATMUL]),
+    _rewrite("norm_matvec", MATMUL): (_imported("fusion.norms"), [MATMUL]),
+    _rewrite("weight_prefetch", MATMUL): (_imported("fusion.prefetches"), [MATMUL]),
+    _rewrite("gelu", aten.gelu.default): (_imported("epilogues.gelus"), [aten.erf.default, aten.tanh.default]),
+    _rewrite("inverse_root", aten.sqrt.default): (_imported("epilogues.inverse_roots"), [aten.sqrt.default]),
 }
 DEPENDENT_LAUNCH = _switch("dependent_launch")
 SIDE_BY_SIDE = _switch("side_by_side")

@@ -27,7 +27,7 @@ DEPTHWISE = torch.ops.inductor_ext.depthwise.default
 _SMALL_FLOPS = 2e9
 _MOST_GROUPS = 256
 _SMALL_DEPTHWISE = 3e7  # multiplications
-_WIDEST = 8  # a depthwise window, whose rows a program keeps in registers
+_MOST_TAPS = 64  # of a depthwise window, whose weights a program keeps in registers
 
 
 def _pairs(*values: Pair) -> list[tuple[int, int]]:
@@ -109,7 +109,8 @@ def compute(*args: Any) -> torch.Tensor:
 def is_small_depthwise(*args: Any) -> bool:
     call = _Call(*args)
     small = call.multiplications() <= (1e18 if "convolution" in templates.lacking.get() else _SMALL_DEPTHWISE)
-    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and max(call.weight.shape[2:]) <= _WIDEST
+    fits = math.prod(call.weight.shape[2:]) <= _MOST_TAPS
+    return small and 1 < call.groups == call.x.shape[1] == len(call.weight) and fits
 
 
 def compute_depthwise(*args: Any) -> torch.Tensor:
@@ -164,7 +165,7 @@ def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair
     if bias is not None:
         inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))
     out, machine = _output_size(size, kernel, stride, padding, dilation), templates.machine(x.get_device())
-    m, tile = batch * out[0] * out[1], tiles.Tile(32, 32, tiles.power_of_two(kernel[1]))
+    m, tile = batch * out[0] * out[1], tiles.depthwise_tile(kernel[1])
     still = all(templates.is_still(each.get_name()) for name, each in inputs.items() if name != "X")
     body = (
         f"result, row, column, inside = depthwise_tile(X, W, {'W' if bias is None else 'BIAS'}, "

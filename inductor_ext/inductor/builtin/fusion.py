@@ -169,8 +169,7 @@ def gates(graph: Graph) -> Iterator[Node]:
                     with graph.inserting_before(end):
                         end.replace_all_uses_with(_emit(graph, end, aten.reshape.default, merged, _shape_of(end)))
                     yield merged
-    if _products(graph):
-        graph.eliminate_dead_code()
+    graph.eliminate_dead_code()
 
 
 def _keeps_its_own_memory(node: Node) -> bool:

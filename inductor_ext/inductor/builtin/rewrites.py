@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from ...codegen import program as p
 from ...codegen.abreast import side_by_side
+from ...overrides import selection
 from ...overrides.selection import Selector
 from ..values import graphs_in
 from . import (
@@ -37,8 +37,13 @@ def fuse(graph: GraphModule, selector: Selector) -> None:
     """On a forward or backward graph, which is why it comes after the two are parted."""
     for module in graphs_in(graph):
         changed = False
-        for entry, rewrite in FUSIONS.items():
-            if selector.allows(entry, entry.op, torch.device("cuda")):
+        for entry, (rewrite, ops) in FUSIONS.items():
+            values = [node.meta["val"] for op in ops for node in module.graph.find_nodes(op="call_function", target=op)]
+            if (
+                values
+                and (device := selection.device_of(values, {})).type == "cuda"
+                and selector.allows(entry, entry.op, device)
+            ):
                 for node in rewrite(module.graph):
                     selector.note_rewrite(entry, entry.op, fusion.source_of(node))
                     changed = True

@@ -105,6 +105,17 @@ def test_any_images_through_convolutions(make, axes):
     sweep(function, lambda n, *side: (make(n, 16, *side), *weights), sizes, "convolution depthwise", [axes])
 
 
+def test_rows_that_are_derived_from_a_length(make):
+    weights = make(16, 1, 10), make(24, 16)
+
+    def function(x, filters, weight):
+        return F.linear(F.conv1d(x, filters, stride=5).mT.contiguous(), weight)
+
+    sweep(
+        function, lambda n, length: (make(n, 1, length), *weights), [(2, 90), (3, 333)], "matmul convolution", [(0, 2)]
+    )
+
+
 def test_a_dynamic_output_is_dynamic_in_the_next_graph():
     first, second = compiled(lambda x: x + 1, dynamic=True), compiled(lambda x: x * 2)
     second(first(torch.ones(3)))

@@ -167,7 +167,7 @@ def large_tile(product: Product) -> Tile:
 
 
 @functools.lru_cache(maxsize=256)
-def matrix_ladder(fewest: int, most: float, product: Product) -> Ladder:
+def matrix_ladder(fewest: int, most: int, product: Product) -> Ladder:
     """The few tiles that best serve any number of rows between these. Each costs a compile."""
     large = large_tile(product)
     full = ceil_div(2 * product.machine.processors, product.programs(1, large)) * large.rows
@@ -191,10 +191,10 @@ def matrix_ladder(fewest: int, most: float, product: Product) -> Ladder:
     return tuple(zip(chosen, (*itertools.accumulate(limits, max), 0), strict=True))
 
 
-def depthwise_tile(width: int) -> Tile:
-    """Its depth is a row of the window."""
+def depthwise_tile(width: int, itemsize: int) -> Tile:
+    """Its depth is a row of the window. A thread takes 16 bytes of channels, for all the taps of one pixel."""
     taps = power_of_two(width)
-    return Tile(min(32, 256 // taps), 32, taps)
+    return Tile(min(32, 256 // taps), 64 // itemsize, taps)
 
 
 def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int, machine: Machine) -> Tile:

@@ -165,7 +165,7 @@ def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair
     if bias is not None:
         inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))
     out, machine = _output_size(size, kernel, stride, padding, dilation), templates.machine(x.get_device())
-    m, tile = batch * out[0] * out[1], tiles.depthwise_tile(kernel[1])
+    m, tile = batch * out[0] * out[1], tiles.depthwise_tile(kernel[1], x.get_dtype().itemsize)
     still = all(templates.is_still(each.get_name()) for name, each in inputs.items() if name != "X")
     body = (
         f"result, row, column, inside = depthwise_tile(X, W, {'W' if bias is None else 'BIAS'}, "

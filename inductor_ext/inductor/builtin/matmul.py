@@ -247,8 +247,13 @@ def ladder_for(m: Any, product: tiles.Product, *, splits: bool = True) -> tiles.
     """With a dynamic number of rows K stays whole: partial sums of many rows would take much memory."""
     if m.is_number:
         return ((tiles.matrix_tile(int(m), product, cost_of_joining() if splits else None), 0),)
-    bounds = V.graph.sizevars.shape_env.bound_sympy(m)
-    return tiles.matrix_ladder(max(1, int(bounds.lower)), float(min(bounds.upper, 1 << 31)), product)
+    ranges = {each: V.graph.sizevars.shape_env.var_to_range[each] for each in m.free_symbols}
+    ends = (
+        m.xreplace({x: sympy.Integer(min(max(getattr(bounds, end), 1), 1 << 20)) for x, bounds in ranges.items()})
+        for end in ("lower", "upper")
+    )
+    fewest, most = sorted(max(1, int(each)) for each in ends)  # the last tile takes any number, should these be wrong
+    return tiles.matrix_ladder(fewest, most, product)
 
 
 def finish(

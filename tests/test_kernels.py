@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import inductor_ext
 from inductor_ext.inductor.builtin import alignment, matmul
 
-from .helpers import compiled
+from .helpers import assert_close, compiled
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -84,6 +84,17 @@ def test_a_float32_product_keeps_every_bit_and_the_greatest_numbers(make):
     assert torch.equal(compiled(F.linear)(x, identity), x)
     x[7, 1], x[8, 2], x[9, 3] = math.inf, -math.inf, math.nan
     verify(F.linear, x[6:], make(24, 96), uses="matmul")
+
+
+def test_products_of_a_backward_pass(make):
+    def function(x, w):
+        return (x @ w).sigmoid() @ w
+
+    ours = [make(6, 8).requires_grad_(), make(8, 8).requires_grad_()]
+    theirs = [each.detach().double().requires_grad_() for each in ours]
+    compiled(function)(*ours).cos().sum().backward()
+    function(*theirs).cos().sum().backward()
+    assert_close([each.grad.double() for each in ours], [each.grad for each in theirs], atol=1e-5)
 
 
 def test_tiny_products_on_the_cpu_are_one_kernel():

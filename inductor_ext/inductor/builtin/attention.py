@@ -97,7 +97,7 @@ def compute(
 @register_lowering(OP, type_promotion_kind=None)
 def _lower(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
     inputs = {"Q": templates.in_memory(q), "K": templates.in_memory(k), "V": templates.in_memory(v)}
-    (batch, _, queries, _), keys = q.get_size(), k.get_size()[2]
+    (batch, _, queries, _), keys = templates.sizes(q), templates.sizes(k)[2]
     heads, d, kv_heads, dv = (int(node.get_size()[axis]) for node, axis in ((q, 1), (q, 3), (k, 1), (v, 3)))
     if mask is not None:
         inputs["MASK"] = templates.in_memory(

@@ -136,7 +136,7 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
     inputs = {"X": _channels_last(x), "W": _channels_last(weight)}
     if bias is not None:
         inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))
-    (batch, all_channels, *size), (n, channels, *kernel) = x.get_size(), map(int, weight.get_size())
+    (batch, all_channels, *size), (n, channels, *kernel) = templates.sizes(x), map(int, weight.get_size())
     out, groups = _output_size(size, kernel, stride, padding, dilation), int(all_channels) // channels
     m, k, machine = batch * out[0] * out[1], channels * kernel[0] * kernel[1], templates.machine(x.get_device())
     share = machine._replace(processors=max(1, machine.processors // groups))
@@ -160,7 +160,7 @@ def _lower(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation
 
 @register_lowering(DEPTHWISE, type_promotion_kind=None)
 def _lower_depthwise(x: Any, weight: Any, bias: Any, stride: Pair, padding: Pair, dilation: Pair) -> Any:
-    (batch, channels, *size), kernel = x.get_size(), [int(n) for n in weight.get_size()[2:]]
+    (batch, channels, *size), kernel = templates.sizes(x), [int(n) for n in weight.get_size()[2:]]
     inputs = {"X": _channels_last(x), "W": templates.in_memory(weight)}
     if bias is not None:
         inputs["BIAS"] = templates.in_memory(ir.ExternKernel.require_contiguous(bias))

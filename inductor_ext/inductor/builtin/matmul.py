@@ -182,7 +182,7 @@ def _lower(
     ahead: Any = None,
 ) -> Any:
     x, weights = templates.in_memory(x), [templates.in_memory(each) for each in weights]
-    m, k, widths = x.get_size()[0], int(x.get_size()[1]), tuple(int(each.get_size()[1]) for each in weights)
+    m, k, widths = templates.sizes(x)[0], int(x.get_size()[1]), tuple(int(each.get_size()[1]) for each in weights)
     layouts = {tuple(each.get_stride()) for each in weights}
     if len(layouts) > 1 or (norm and next(iter(layouts))[0] != 1):
         # These were computed, and laid out otherwise than was traced.

@@ -102,6 +102,11 @@ def in_memory(node: Any) -> Any:
     return node
 
 
+def sizes(node: Any) -> list[Any]:
+    """Inductor leaves some as Python's integers."""
+    return [sympy.sympify(each) for each in node.get_size()]
+
+
 def size(name: str, axis: int) -> str:
     """Stands for an input's size in a kernel's body."""
     return f"({{{{size({name!r}, {axis})}}}})"

@@ -12,6 +12,7 @@ from .worker import OURS
 
 _ERRORS = ("error", "gradient_error")
 _ROUNDING = 1e-5  # in float32, where eager is the reference itself
+_MEANINGLESS = 0.2
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("µs", lambda value: f"{value * 1e6:.1f}"),
     "host_seconds": ("host µs", lambda value: f"{value * 1e6:.0f}"),
@@ -42,7 +43,9 @@ def check_errors(rows: Sequence[Row]) -> None:
     """Fails each of our rows that is further from the float32 reference than 1.5 times the worst of the others."""
     for row, key in itertools.product((each for each in rows if each["mode"].startswith(OURS)), _ERRORS):
         others = [each[key] for each in _rivals(row, rows) if key in each]
-        if key in row and others and not row[key] <= max(1.5 * max(others), _ROUNDING):
+        if others and not min(others) < _MEANINGLESS:
+            row.setdefault("failure", f"the others' {key} is {min(others):.1e}, so this workload checks nothing")
+        elif key in row and others and not row[key] <= max(1.5 * max(others), _ROUNDING):
             row.setdefault("failure", f"its {key} is {row[key]:.1e}, and the others' at most {max(others):.1e}")
 
 

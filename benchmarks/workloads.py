@@ -258,7 +258,7 @@ THROUGHPUT: dict[str, Workload] = {
 }
 # Other families, with odd sizes, which the tile rule is not fitted to.
 HELD_OUT: dict[str, Workload] = {
-    "efficientnet_b0": _in(torch.float16, vision, name="efficientnet_b0", side=201),
+    "efficientnet_b0": _in(torch.bfloat16, vision, name="efficientnet_b0", side=201),
     "mobilenetv3": _in(torch.float32, vision, name="mobilenetv3_large_100", side=231),
     "mixer_s16": _in(torch.bfloat16, vision, name="mixer_s16_224"),
     "pythia_decode": _in(torch.float16, pythia_decode),

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from .regions import with_regions
 
 ALIGNMENT = 256  # cuBLAS and cuDNN choose slower kernels below this
 REPLAY_ARENA_LIMIT = 64 << 20  # the GPU bounds a graph that needs more, so it takes plain launches
+_HUGE = 128 << 20
 SMALL_ARENA = 1 << 20  # always worth one allocation, whatever it adds to the peak
 
 
@@ -173,7 +174,20 @@ class _Planner:
             scheduled += [p.Release(name) for name in ending[at] if name not in kept and name not in local]
         declared = (step.storage for step in p.walk(steps) if isinstance(step, p.Declare))
         returned_untouched = [name for name in declared if name in fresh and name not in lives]
-        return (*scheduled, *map(p.Allocate, returned_untouched))
+        return (*self._largest_first(scheduled), *map(p.Allocate, returned_untouched))
+
+    def _largest_first(self, steps: list[p.Step]) -> Iterator[p.Step]:
+        """A small block would split the allocator's free memory that a huge one, just after it, could have had."""
+
+        def frees_nothing(step: p.Step) -> bool:
+            return isinstance(step, p.Allocate | p.Declare) or p.only_launches(step)
+
+        def rank(step: p.Step) -> int:
+            nbytes = typical(self.program, self.blocks[step.block].nbytes) if isinstance(step, p.Allocate) else 0
+            return -nbytes if nbytes > _HUGE else 0
+
+        for _, run in itertools.groupby(steps, frees_nothing):
+            yield from sorted(run, key=rank)
 
     @staticmethod
     def _local_to(step: p.Step) -> set[str]:

@@ -22,7 +22,8 @@ from torch.utils import _pytree as pytree
 import inductor_ext
 
 UNDEFINED = ("empty", "new_empty", "resize", "nonzero_static")  # some of their results' elements are
-DRAWN = ("cauchy", "geometric", "log_normal", "uniform", "nn.functional.rrelu")  # in another order than eager draws
+# These draw in another order than eager does.
+DRAWN = ("bernoulli", "cauchy", "geometric", "log_normal", "uniform", "nn.functional.rrelu")
 UNSEEDED = "_attention_forward"  # without dropout, these return a seed that was never set
 SETTINGS = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "recompile_limit": 64}
 

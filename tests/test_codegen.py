@@ -207,6 +207,12 @@ def test_launches_side_by_side_compute_what_they_did_in_a_row(data, replay):
         assert results(plan.program, plan.places) == results(given, {})
 
 
+def test_a_huge_block_is_taken_before_a_small_one_that_comes_just_before_it():
+    steps = [p.Declare("a"), programs.relu("x", "a", 4), p.Declare("b"), programs.relu("x", "b", 4)]
+    (plan,) = planner.plan(programs.program(steps, {"x": 4, "a": 1 << 18, "b": 1 << 24}, "ab"), replay=False)
+    assert [step.block for step in plan.program.steps if isinstance(step, p.Allocate)] == ["b", "a"]
+
+
 def test_branches_interleave_and_a_race_is_rejected():
     pairs = ("xa", "ab", "xc", "cd")
     steps = [step for source, target in pairs for step in (p.Declare(target), programs.early(source, target, 4))]

@@ -52,6 +52,17 @@ def test_any_rows_through_siblings_a_gate_and_an_epilogue(make):
     assert report.graphs[0].launches <= 5
 
 
+def test_any_rows_through_a_deep_product(make):
+    weights = make(300, 2048) / 20, make(300, 2048) / 20
+    sweep(
+        lambda x, a, b: F.linear(x, a) * F.linear(x, b),
+        lambda n: (make(n, 2048), *weights),
+        [(5,), (131,)],
+        "gated_matmul",
+        [(0,)],
+    )
+
+
 def test_rows_with_a_dynamic_stride(make):
     weight = make(32, 32)
     sweep(

@@ -27,7 +27,7 @@ def test_a_ladder_rises_and_fits(machine, itemsize, precision):
     ):
         product = tiles.Product(n, k, weights, itemsize, machine, precision)
         rungs, limits = zip(*tiles.matrix_ladder(fewest, most, product), strict=True)
-        assert len(rungs) <= 4 and list(limits[:-1]) == sorted(limits[:-1])
+        assert len(rungs) <= 5 and list(limits) == sorted(set(limits))
         for tile in rungs:
             assert tile.rows % rungs[0].rows == 0 and tile.splits == 1
             assert 0 < tile.stages * product.stage_bytes(*tile[:3]) <= machine.shared_bytes

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _LONG = 4.0
 _STREAMED = 4 << 20  # elements of weights, whose bandwidth then bounds a product of few rows
+_DEEP = 2048  # a product so deep is quickest with one wide program on each processor
 _FIXED = 2.0  # what any kernel takes
 _RUNG = 0.04  # the share of the time that one more tile must save
 
@@ -188,7 +189,14 @@ def matrix_ladder(fewest: int, most: int, product: Product) -> Ladder:
         max((m for m in rows if product.cost(m, lower) <= product.cost(m, upper)), default=0)
         for lower, upper in itertools.pairwise(chosen)
     )
-    return tuple(zip(chosen, (*itertools.accumulate(limits, max), 0), strict=True))
+    ends = [*itertools.accumulate(limits, max)]
+    widest = large._replace(columns=2 * large.columns, stages=4)
+    is_deep = product.k >= _DEEP and product.n >= widest.columns and product.itemsize == 2 and not product.run
+    if top and is_deep and product.machine.hopper:
+        ends.append(max([*ends, int(0.9 * product.machine.processors / product.programs(1, widest)) * widest.rows]))
+        chosen += (widest,)
+    rungs = zip(chosen, (-1, *ends), (*ends, 1 << 31), strict=True)
+    return tuple((tile, end) for tile, start, end in rungs if end > start)
 
 
 def depthwise_tile(width: int, itemsize: int) -> Tile:

@@ -127,6 +127,13 @@ def test_rows_that_are_derived_from_a_length(make):
     )
 
 
+@pytest.mark.parametrize(("most", "is_taken"), [(1 << 20, True), (1 << 26, False)])
+def test_a_declared_range_past_32_bits_is_left_to_the_library(make, most, is_taken):
+    x = make(5, 16)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=most)
+    assert ("builtin_matmul" in inductor_ext.explain(F.linear)(x, make(64, 16)).winners()) == is_taken
+
+
 def test_a_dynamic_output_is_dynamic_in_the_next_graph():
     first, second = compiled(lambda x: x + 1, dynamic=True), compiled(lambda x: x * 2)
     second(first(torch.ones(3)))

@@ -208,19 +208,17 @@ class TritonKernel:
         return kernel, p.Launch(name, (*(value for _, value in pairs), *scratch), grid)
 
     def _by_size(self, args: Mapping[str, Any], builder: Builder) -> p.Branch:
-        launches = []
-        for index in range(len(self.ladder)):
+        usable, launches = list(self._usable()), []
+        for index in usable:
             kernel, launch = self._launch(index, f"{self.name}_{index}", args, builder)
             builder.kernels[kernel.name] = kernel
             launches.append((launch,))
-        programs = math.prod(launches[0][0].grid)
-        return p.Branch(sum(expr.apply("gt", programs, each.most) for each in self.ladder[:-1]), tuple(launches))
+        programs = math.prod(self._grid(0, args))
+        return p.Branch(sum(expr.apply("gt", programs, self.ladder[n].most) for n in usable[:-1]), tuple(launches))
 
     def launch(self, args: Mapping[str, Any], builder: Builder) -> p.Step:
         """While the kernel awaits timing, this is only one of its possible launches."""
         args = {**args, BESIDE: 0}
-        if self.ladder:
-            return self._by_size(args, builder)
         if self.descends and self.chosen is None:
             if found := tuning.descend(self.tuner, [args[name] for name in self._launcher_names], builder):
                 self.chosen = len(self.configs)
@@ -228,6 +226,8 @@ class TritonKernel:
         index = next(self._usable(), None) if self.chosen is None else self.chosen
         if index is None:
             raise FallbackError(FallbackReason.KERNEL, f"{self.name} needs more shared memory than the device has")
+        if self.ladder:
+            return self._by_size(args, builder)
         if self.choice is None:
             self.chosen = index
         elif self.chosen is None and self not in builder.trials:

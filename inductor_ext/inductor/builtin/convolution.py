@@ -77,8 +77,8 @@ class _Call(NamedTuple):
         if not (known and taken and templates.is_static(self.weight) and templates.is_addressable(*self[:3])):
             return float("inf")
         x, weight, _, *steps = self.planar()
-        batch, _, *size = map(typical, x.shape)
-        return batch * math.prod(_output_size(size, weight.shape[2:], *steps)) * weight.numel()
+        pixels = x.shape[0] * math.prod(_output_size(x.shape[2:], weight.shape[2:], *steps))
+        return typical(pixels) * weight.numel() if templates.is_indexable(pixels * len(weight)) else float("inf")
 
     def run(self, op: Any, *more: Any) -> torch.Tensor:
         result = op(*self.planar(), *more)

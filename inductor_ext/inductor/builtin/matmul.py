@@ -59,7 +59,7 @@ def applies(*operands: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
     if not templates.is_static(weight) or not templates.has_matrix_units(x):
         return False
     m, (k, n) = typical(x.shape[0]), weight.shape
-    if m * n >= templates.INDEX_LIMIT // 8 or n > 16 * 65535:
+    if m * n >= templates.INDEX_LIMIT // 8 or not templates.is_indexable(x.shape[0] * n) or n > 16 * 65535:
         return False
     precision = templates.precision(x.dtype, templates.allows_tf32(x.dtype, "matmul"))
     if is_vector_product(x.shape[0], k, n, weight.stride(), precision) or "matmul" in templates.lacking.get():

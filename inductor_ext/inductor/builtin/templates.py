@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from ...kernels.tiles import Machine, Tile
@@ -67,11 +67,16 @@ def is_static(*tensors: torch.Tensor | None) -> bool:
     return all(isinstance(n, int) for each in present for n in (*each.shape, *each.stride()))
 
 
+def is_indexable(count: Any) -> bool:
+    """Not if the user has declared a range that goes past the limit. Any other growth meets a guard."""
+    is_declared = statically_known_true(count < 1 << 62)
+    return statically_known_true(count < INDEX_LIMIT) if is_declared else typical(count) < INDEX_LIMIT
+
+
 def is_addressable(*tensors: torch.Tensor | None) -> bool:
-    """Inductor guards a dynamic size against growing past 32 bits."""
     present = [each for each in tensors if each is not None]
     return not free_unbacked_symbols(present) and all(
-        typical(each.numel()) > 0 and typical(reach(each.shape, each.stride())) < INDEX_LIMIT for each in present
+        typical(each.numel()) > 0 and is_indexable(reach(each.shape, each.stride())) for each in present
     )
 
 
@@ -184,6 +189,9 @@ def launch(
     It may write the inputs whose names start with OUT. If an expression for the tile's `columns` is given, their
     operands load before the body.
     """
+    for each in (layout, *(node.get_layout() for node in inputs.values())):
+        if not sympy.sympify(extent := each.storage_size()).is_number:
+            V.graph.sizevars.check_leq(extent, 2**31 - 1)
     module, _, imported = functions.partition(".")
     lines = (
         f"BM: tl.constexpr = {by_rung(each.rows for each in tiles)}",

@@ -23,6 +23,7 @@ from .scope import Builder
 
 _LARGE = 1 << 22  # elements; below this a flat pointwise kernel takes the time of a launch whatever its block
 _PROGRAM, _PROGRAMS = 1024, 256  # elements that keep a program busy, and programs that fill a GPU
+_MUCH_SCRATCH = 64 << 20
 _LAUNCHES, _ROUNDS = 4, 3
 _HEAD_START = 400_000  # cycles that the GPU waits, so that it finds the launches queued
 
@@ -103,6 +104,9 @@ def _times(trials: Sequence[tuple[p.GpuKernel, p.Launch]], builder: Builder, dev
             run(at % len(trials), memory)
             end.record()
     events[-1][1].synchronize()
+    if len(memory) > _MUCH_SCRATCH:  # in the allocator's cache, any lasting tensor placed in it would keep all of it
+        del memory
+        torch.cuda.empty_cache()
     times = [start.elapsed_time(end) for start, end in events]
     return [min(times[index :: len(trials)]) for index in range(len(trials))]
 

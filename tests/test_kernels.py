@@ -129,6 +129,38 @@ def test_one_plus_erf_or_tanh_is_as_exact_as_float32_allows(accelerator, functio
     verify(lambda x: function(x) + 1, x.to(accelerator), uses="gelu", tolerance=1.2e-7)
 
 
+@pytest.mark.parametrize(("dtype", "affine"), [(torch.float32, True), (torch.float16, False), (torch.bfloat16, True)])
+def test_batch_norm(make, dtype, affine):
+    def function(x, line, mean, spread, *more):
+        return [F.batch_norm(each, mean, spread.abs(), *more) for each in (x.permute(0, 3, 1, 2), line)]
+
+    shapes = (2, 3, 4, 5), (7, 5), *[(5,)] * (4 if affine else 2)
+    verify(function, *(make(*each, dtype=dtype) for each in shapes), uses="batch_norm")
+
+
+@pytest.mark.parametrize("transform", ["vmap", "grad", "jvp"])
+def test_batch_norm_under_a_transform(make, transform):
+    x, mean, spread = make(2, 3, 5), make(5), make(5).abs()
+
+    def norm(x):
+        return F.batch_norm(x, mean, spread).sin().sum()
+
+    function = {
+        "vmap": torch.vmap(norm),
+        "grad": lambda x: torch.func.grad(norm)(x[0]),
+        "jvp": lambda x: torch.func.jvp(norm, (x[0],), (x[1],)),
+    }[transform]
+    assert_close(compiled(function, fullgraph=True)(x), function(x))
+
+
+def test_an_override_inside_batch_norm_still_applies(make):
+    inductor_ext.override("aten._native_batch_norm_legit_no_training", name="inner")(
+        lambda x, *_: (x + 1, x[0, :0], x[0, :0])
+    )
+    x = make(3, 5)
+    assert "builtin_batch_norm" not in inductor_ext.explain(F.batch_norm)(x, x[0].abs(), x[1].abs()).winners()
+
+
 def test_an_inverse_root_needs_an_epsilon(make):
     x = torch.cat([make(9).abs(), make(1) * 0 + 1e-40])
     verify(lambda x: (x + 1e-5).sqrt().reciprocal(), x, uses="inverse_root", tolerance=3e-7)

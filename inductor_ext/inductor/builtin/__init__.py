@@ -69,6 +69,7 @@ OVERRIDES = (
     _kernel(
         "depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise", language="triton"
     ),
+    _kernel("batch_norm", (aten.batch_norm.default,), "batch_norm.compute", "batch_norm.applies", late=False),
     _kernel(
         "cross_entropy",
         _LOSS,

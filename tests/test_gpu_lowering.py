@@ -62,3 +62,14 @@ def test_whichever_configuration_wins_the_timing_is_right(accelerator):
             torch.compiler.reset()
             assert_close(compiled(function, options=options)(x), function(x), atol=1e-2)
     assert winners[1:] == [4, 8, 16]
+
+
+def test_atomics_under_a_mask_of_two_axes(accelerator):
+    def function(table, places):
+        return torch.nn.functional.layer_norm(table[places], (24,))
+
+    table, places = torch.randn(9, 24, device=accelerator, requires_grad=True), torch.arange(13, device=accelerator) % 9
+    gradient = torch.randn(13, 24, device=accelerator)
+    assert_close(
+        *(torch.autograd.grad(each(table, places), table, gradient) for each in (compiled(function), function))
+    )

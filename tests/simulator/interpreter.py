@@ -92,6 +92,7 @@ def _interpreting(function):
             (_builder, "create_dot", _dot),
             (_builder, "create_masked_load", _with_boolean_mask(_builder.create_masked_load, 1)),
             (_builder, "create_masked_store", _with_boolean_mask(_builder.create_masked_store, 2)),
+            (_builder, "create_atomic_rmw", _with_boolean_mask(_builder.create_atomic_rmw, 3)),
             (tl, "inline_asm_elementwise", lambda *args, **kwargs: None),  # only ever a prefetch or a fence
             (cuda, "gdc_wait", lambda: None),
             (cuda, "gdc_launch_dependents", lambda: None),

@@ -256,7 +256,7 @@ THROUGHPUT: dict[str, Workload] = {
     "llama_prefill": llama_prefill,
     "gpt2_train": gpt2_train,
 }
-# Other families, with odd sizes, which the tile rule is not fitted to.
+# Other families, with odd sizes, which are not timed for tuning.
 HELD_OUT: dict[str, Workload] = {
     "efficientnet_b0": _in(torch.bfloat16, vision, name="efficientnet_b0", side=201),
     "mobilenetv3": _in(torch.float32, vision, name="mobilenetv3_large_100", side=231),

@@ -91,10 +91,10 @@ class _Run:
 
 def side_by_side(program: p.Program) -> p.Program:
     """A result that may be another name for some memory hides its dependencies, so nothing moves past its users."""
-    aliases = {name for step in p.walk(program.steps) if not is_library_op(step) for name in p.bound_by(step)}
     waiting = {kernel.name for kernel in program.gpu_kernels if kernel.dependent_launch}
     if len(program.gpus) != 1 or not waiting:
         return program
+    aliases = {name for step in p.walk(program.steps) if not is_library_op(step) for name in p.bound_by(step)}
 
     def is_movable(step: p.Step) -> bool:
         is_waiting = p.only_launches(step) and all(each.kernel in waiting for each in _launches(step))

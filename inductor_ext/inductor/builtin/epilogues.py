@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from ...overrides import selection
 from ..values import library
+from . import templates
 
 aten = torch.ops.aten
 
@@ -51,12 +52,11 @@ def _lower(x: Any, function: str) -> Any:
 
 def _is_taken(node: Node) -> bool:
     value = node.args[0].meta["val"]
-    is_narrow = value.dtype in (torch.float16, torch.bfloat16, torch.float32)
-    return is_narrow and len(node.users) == 1 and selection.device_of([value], {}).type == "cuda"
+    return value.dtype in templates.FLOATS and len(node.users) == 1 and selection.device_of([value], {}).type == "cuda"
 
 
 def inverse_roots(graph: Graph) -> Iterator[Node]:
-    """Batch norm's rounded root has a branch for each channel. Its epsilon keeps it from the cases that needs."""
+    """A correctly rounded root branches for denormal numbers, which a variance plus its epsilon never is."""
     for node in filter(_is_taken, graph.find_nodes(op="call_function", target=aten.sqrt.default)):
         (inverse,), total = node.users, node.args[0]
         has_epsilon = total.target is aten.add.Tensor and isinstance(total.args[1], float) and total.args[1] > 1e-20

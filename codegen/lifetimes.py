@@ -1,5 +1,6 @@
 """When each storage of a Program is in use, and which ones nothing outside the call can hold on to."""
 
+import math
 from typing import NamedTuple
 
 from . import program as p
@@ -33,7 +34,7 @@ def prologue_length(program: p.Program) -> int:
     return next((at for at, step in enumerate(program.steps) if not isinstance(step, looks)), len(program.steps))
 
 
-def private_buffers(program: p.Program) -> set[str]:
+def private_buffers(program: p.Program, largest: float = math.inf) -> set[str]:
     """The buffers that may share an arena: only kernels and library ops see them, and their size is known early."""
     prologue = program.steps[: prologue_length(program)]
     known = {step.symbol for step in prologue if isinstance(step, p.Read | p.Let)}
@@ -48,6 +49,7 @@ def private_buffers(program: p.Program) -> set[str]:
         and storage.device >= p.CPU
         and storage.name not in exposed
         and symbols_of([storage.nbytes]) <= known
+        and typical(program, storage.nbytes) <= largest
     }
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import NamedTuple
 from . import program as p
 from .expr import Expr, apply, maximum, round_up
 from .lifetimes import Lifetime, lifetimes, private_buffers, prologue_length, typical
-from .regions import with_regions
+from .regions import is_host_bound, with_regions
 
 ALIGNMENT = 256  # cuBLAS and cuDNN choose slower kernels below this
 REPLAY_ARENA_LIMIT = 64 << 20  # the GPU bounds a graph that needs more, so it takes plain launches
+_BULKY = 8 << 20
 _HUGE = 128 << 20
 SMALL_ARENA = 1 << 20  # always worth one allocation, whatever it adds to the peak
 
@@ -43,21 +45,27 @@ class Plan:
 
 def plan(program: p.Program, *, replay: bool) -> tuple[Plan, ...]:
     """A plan that replays where that pays, and one with plain launches unless the first serves every call."""
-    if replay and (recorded := with_regions(program)):
-        first = _Planner(recorded).for_replay()
-        if first.condition != 0:
-            return (first,) if first.condition == 1 else (first, _Planner(program).plain())
+    first = _replaying(program, math.inf) if replay else None
+    if first and not typical(program, first.condition) and is_host_bound(program):
+        first = _replaying(program, _BULKY)  # a few large buffers, such as logits, should not cost the rest its replay
+    if first and first.condition != 0:
+        return (first,) if first.condition == 1 else (first, _Planner(program).plain())
     return (_Planner(program).plain(),)
 
 
+def _replaying(program: p.Program, largest: float) -> Plan | None:
+    recorded = with_regions(program, largest)
+    return _Planner(recorded, largest).for_replay() if recorded else None
+
+
 class _Planner:
-    def __init__(self, program: p.Program) -> None:
+    def __init__(self, program: p.Program, largest: float = math.inf) -> None:
         self.program = program
         flat = tuple(s for step in program.steps for s in (step.steps if isinstance(step, p.Region) else (step,)))
         self.length = len(flat) + 1
         self.lives = lifetimes(flat, program.outputs)
         self.sizes = {name: typical(program, program.storages[name].nbytes) for name in self.lives}
-        private = private_buffers(program)
+        private = private_buffers(program, largest)
         self.private = [name for name in self.lives if name in private]
         self.blocks: dict[str, Block] = {}
         self.places: dict[str, Place] = {}

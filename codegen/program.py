@@ -244,6 +244,10 @@ class Program:
     copy_kernels: Mapping[int, str] = dataclasses.field(default_factory=dict)  # by device; see `regions.copy`
 
     @property
+    def trains(self) -> bool:
+        return self.name in ("forward", "backward")
+
+    @property
     def gpus(self) -> list[int]:
         return sorted({storage.device for storage in self.storages.values() if storage.device >= 0})
 

@@ -3,6 +3,9 @@
 A kernel of ours can be re-pointed at any address before a replay. A library op cannot, so inside a region it may
 touch only memory that stays put: the arena, parameters, and the results of other library ops of that region. A small
 operand that moves is staged through the arena by a copy; a large one leaves its op outside the region.
+
+A training loop is different. It frees all that a step has allocated, so the allocator gives the next step's large
+tensors the same addresses. These become part of what a recording is found by.
 """
 
 import dataclasses
@@ -11,10 +14,13 @@ from collections.abc import Iterator
 
 from . import program as p
 from .expr import apply
-from .lifetimes import is_library_op, lifetimes, private_buffers, typical
+from .lifetimes import is_library_op, lifetimes, private_buffers, prologue_length, typical
 
 COPY_BLOCK = 4096  # bytes that one program of the copy kernel moves
 STAGING_LIMIT = 4 << 20  # copying more takes longer than launching the op from the host
+_STEADY = 1 << 20  # larger blocks have a pool of their own, where the losses that a loop keeps do not shift them
+_TRAINING_COPY, _TRAINING_SLACK = 16 << 20, 64 << 20
+_BRIEF = 16 << 20  # bytes that the GPU moves while the host issues an average step
 SHORTEST_REGION = 3  # a graph launch costs about as much as two plain ones
 
 
@@ -27,14 +33,39 @@ def copy(program: p.Program, target: p.View, source: p.View, device: int) -> p.L
     return p.Launch(kernel.name, (*ends, count, *[None] * (len(kernel.params) - 3)), grid)
 
 
+def is_host_bound(program: p.Program) -> bool:
+    work = [step for step in p.walk(program.steps, program.hints) if isinstance(step, p.Launch | p.Op)]
+    touched = (program.storages[name].nbytes for step in work for name in p.touched_by(step))
+    return sum(typical(program, nbytes) for nbytes in touched) <= _BRIEF * len(work)
+
+
+def _with_seeds_first(steps: tuple[p.Step, ...]) -> tuple[p.Step, ...]:
+    """Drawing seeds cannot be recorded. It needs no operand, so it can pass any step that leaves the generator alone."""
+    done: list[p.Step] = []
+    pending: list[p.Step] = []
+    for step in steps:
+        if isinstance(step, p.Op) and step.name == "aten::randint":
+            declared = [p.Declare(view.storage) for view in p.views_in(step)]
+            if declared and pending[-len(declared) :] == declared:
+                del pending[-len(declared) :]
+                done += [*declared, step]
+                continue
+        pending.append(step)
+        if not (p.only_launches(step) or is_library_op(step) or isinstance(step, p.Declare | p.Expect)):
+            done += pending
+            pending = []
+    return *done, *pending
+
+
 class _Regions:
-    def __init__(self, program: p.Program) -> None:
+    def __init__(self, program: p.Program, largest: float) -> None:
         self.program = program
+        self.pins = program.trains and is_host_bound(program)
         (self.device,) = program.gpus
         self.steps = program.steps
         self.storages = dict(program.storages)
         self.lives = lifetimes(program.steps, program.outputs)
-        self.private = private_buffers(program)
+        self.private = private_buffers(program, largest)
         self.layouts = {step.view.storage: step.view for step in self.steps if isinstance(step, p.Expect)}
         self.makers = {name: at for at, step in enumerate(self.steps) for name in p.bound_by(step)}
         self.sizes = {name: typical(program, storage.nbytes) for name, storage in self.storages.items()}
@@ -56,7 +87,7 @@ class _Regions:
     def _runs(self) -> Iterator[range]:
         """A region allocates before its first step and frees after its last; it ends before that costs much memory."""
         shared = {name for name in self.lives if name not in self.private}
-        slack = max(sum(self.sizes[name] for name in shared) // 32, 1 << 20)
+        slack = max(sum(self.sizes[name] for name in shared) // 32, _TRAINING_SLACK if self.pins else 1 << 20)
         born, dead = [0] * (len(self.steps) + 1), [0] * (len(self.steps) + 1)
         for name in shared:
             storage, life = self.storages[name], self.lives[name]
@@ -85,15 +116,20 @@ class _Regions:
             return self.makers[name] not in run or self._escapes(name, run)
         return name not in self.private and not self.storages[name].stable
 
+    def _to_stage(self, step: p.Step, run: range) -> list[p.View]:
+        moving = (view for view in p.views_in(step) if self._moves(view.storage, run))
+        return [view for view in moving if not (self.pins and self.sizes[view.storage] > _STEADY)]
+
     def _fits(self, step: p.Step, run: range) -> bool:
-        moving = [view for view in p.views_in(step) if self._moves(view.storage, run)]
+        moving = self._to_stage(step, run)
         escaping = [name for name in p.bound_by(step) if self._escapes(name, run)]
         if any(name not in self.layouts for name in escaping):
             return False
         copied = moving + [self.layouts[name] for name in escaping]
         if copied and self.device not in self.program.copy_kernels:
             return False
-        return all(typical(self.program, view.nbytes) <= STAGING_LIMIT for view in copied) and all(
+        limit = _TRAINING_COPY if self.pins else STAGING_LIMIT
+        return all(typical(self.program, view.nbytes) <= limit for view in copied) and all(
             self._is_dense(view) for view in self._overwritten(step) if view in moving
         )
 
@@ -137,7 +173,7 @@ class _Regions:
                 kept[step.view.storage] = buffer
                 yield from (step, p.Declare(buffer.storage), copy(self.program, buffer, step.view, self.device))
                 return
-            moving = [view for view in p.views_in(step) if is_library_op(step) and self._moves(view.storage, run)]
+            moving = self._to_stage(step, run) if is_library_op(step) else []
             stand_ins = {
                 view: self._buffer_like(view, f"staged{at}_{n}") for n, view in enumerate(dict.fromkeys(moving))
             }
@@ -162,10 +198,15 @@ class _Regions:
         return dataclasses.replace(self.program, storages=self.storages, steps=tuple(steps), outputs=outputs)
 
 
-def with_regions(program: p.Program) -> p.Program | None:
-    """The Program with its replayable runs wrapped in Regions, or None if it has none."""
+def with_regions(program: p.Program, largest: float = math.inf) -> p.Program | None:
+    """The Program with its replayable runs wrapped in Regions, or None if it has none.
+
+    The arena will hold no buffer above the `largest` size.
+    """
     if len(program.gpus) != 1:
         return None
-    regions = _Regions(program)
+    start = prologue_length(program)
+    steps = *program.steps[:start], *_with_seeds_first(program.steps[start:])
+    regions = _Regions(dataclasses.replace(program, steps=steps), largest)
     runs = regions.choose()
     return regions.rewrite(runs) if runs else None

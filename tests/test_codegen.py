@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import json
 import math
 import struct
@@ -120,6 +121,34 @@ def test_a_large_graph_is_not_replayed_and_a_dynamic_one_decides_per_call():
     assert [expr.evaluate(small.condition, {ROWS: rows}) for rows in (4, 1 << 22)] == [1, 0]
 
 
+def chain(*sizes, between=lambda index: ()):
+    names = ["x", *(f"b{index}" for index in range(len(sizes)))]
+    steps = [
+        step
+        for index, (source, target) in enumerate(itertools.pairwise(names))
+        for step in (*between(index), p.Declare(target), programs.relu(source, target, 4))
+    ]
+    return steps, dict(zip(names, (4, *sizes), strict=True)), names[-1:]
+
+
+def test_one_large_buffer_among_many_small_ones_stays_out_of_the_arena():
+    (plan,) = planner.plan(programs.program(*chain(*[4] * 20, 3 << 20, *[4] * 20)), replay=True)
+    assert not any(isinstance(step, p.Launch) for step in plan.program.steps)
+    assert plan.blocks["arena0"].nbytes < 1 << 20
+
+
+@pytest.mark.parametrize(("barrier", "regions"), [((), 1), ((p.Op("a::set_seed", "", ()),), 2)])
+def test_seeds_are_drawn_ahead_but_never_past_an_op_that_may_use_the_generator(barrier, regions):
+    def between(index):
+        draw = p.Declare(f"seed{index}"), p.Op("aten::randint", "low_out", (programs.matrix(f"seed{index}", 1),))
+        return {3: draw, 6: barrier, 9: draw}.get(index, ())
+
+    steps, sizes, outputs = chain(*[4] * 12, between=between)
+    (plan,) = planner.plan(programs.program(steps, sizes | {"seed3": 1, "seed9": 1}, outputs), replay=True)
+    assert sum(isinstance(step, p.Region) for step in plan.program.steps) == regions
+    assert [step for step in plan.program.steps if isinstance(step, p.Op)] == [x for x in steps if isinstance(x, p.Op)]
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [
@@ -156,12 +185,12 @@ def test_verifier_rejects_plans():
 
 
 @seeded
-@given(st.data(), st.booleans())
-def test_any_schedule_gets_a_valid_plan(data, replay):
+@given(st.data(), st.booleans(), st.sampled_from(["inference", "backward"]))
+def test_any_schedule_gets_a_valid_plan(data, replay, kind):
     sizes, steps = {"x": ROWS}, []
     for index in range(data.draw(st.integers(1, 14))):
         source, name = data.draw(st.sampled_from(list(sizes))), f"b{index}"
-        sizes[name] = data.draw(st.sampled_from([1, 40, 100_000, 3_000_000, ROWS, ROWS * ROWS]))
+        sizes[name] = data.draw(st.sampled_from([1, 40, 100_000, 400_000, 3_000_000, ROWS, ROWS * ROWS]))
         rows = expr.apply("min", sizes[source], sizes[name])
         opaque = p.Op("a::b", "", (programs.matrix(source, rows), programs.matrix(name, rows)))
         steps += [
@@ -169,7 +198,7 @@ def test_any_schedule_gets_a_valid_plan(data, replay):
             data.draw(st.sampled_from([programs.relu(source, name, rows), programs.mm(source, name, rows), opaque])),
         ]
     outputs = data.draw(st.lists(st.sampled_from(list(sizes)), max_size=3))
-    plans = planner.plan(programs.program(steps, sizes, outputs), replay=replay)
+    plans = planner.plan(dataclasses.replace(programs.program(steps, sizes, outputs), name=kind), replay=replay)
     for plan in plans:
         verifier.verify_plan(plan)
     assert plans[-1].condition == 1

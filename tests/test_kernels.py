@@ -383,6 +383,20 @@ def test_constant_masks_are_recognised(make, rule, recognised, added):
     assert ("builtin_attention_mask" in verify(function, make(1, 2, 8, 16), uses="attention").winners()) == recognised
 
 
+@pytest.mark.parametrize("ends", [(0, 2, 2, 3, 5), (5, 5, 5, 5, 5), (0, 0, 0, 0, 5)])
+def test_each_row_meets_its_expert(make, accelerator, ends):
+    x, weights = make(5, 56, dtype=torch.bfloat16)[:, 8:], make(5, 40, 48, dtype=torch.bfloat16)
+    weights[2, 3, 4] = x[1, 0] = math.nan
+
+    def function(x, weights, ends):
+        if x.dtype == torch.float64:
+            return torch.cat([rows @ each.t() for rows, each in zip(x.tensor_split(ends[:-1].long()), weights, strict=True)]).sin()
+        return torch._grouped_mm(x, weights.mT, ends).sin()
+
+    report = verify(function, x / 8, weights, torch.tensor(ends, device=accelerator).int(), uses="expert_matvec")
+    assert launches(report) == 1
+
+
 def test_odd_vocabulary_is_padded_forward_and_backward(make, monkeypatch):
     monkeypatch.setattr(alignment, "_LARGE_FLOPS", 0)
     x, w = (make(*shape, dtype=torch.bfloat16).requires_grad_() for shape in ((128, 128), (133, 128)))

@@ -253,13 +253,16 @@ class Call:
         differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in self.operands)
         random = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ()) and not self._draws_nothing()
         verified = self.selector.state.options.verify_overrides and not entry.unconditional and not random
-        if differentiated and random and entry.backward is None:
+        borrows_gradient = differentiated and entry.backward is None and not entry.differentiable
+        if borrows_gradient and random:
             raise OverrideError(
                 f"{entry} needs a backward: the gradient of {op_name(self.op)} is for other random numbers"
             )
-        references = self._references() if verified or (differentiated and entry.backward is None) else []
+        references = self._references() if verified or borrows_gradient else []
         if differentiated and entry.backward is not None:
             values = list(_OwnGradient.apply(self, *self._with_copies(detached=False)))
+        elif entry.differentiable:
+            values = self.values(self.args, self.kwargs)
         else:
             with torch.no_grad():
                 values = self.values(*self.with_tensors(self._with_copies(True) if references else self.operands))
@@ -272,7 +275,7 @@ class Call:
                 _ValueOf.apply(*pair) if pair[0].requires_grad else pair[1]
                 for pair in zip(values, checked, strict=True)
             ]
-        if entry.backward is None and differentiated:
+        if borrows_gradient:
             values = [
                 _ValueOf.apply(*pair) if pair[0].requires_grad else pair[1]
                 for pair in zip(references, values, strict=True)

@@ -8,11 +8,11 @@ from triton.language import tuple as Tuple
 
 from .common import product, wait
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _finite(top: Tensor) -> Tensor:
+def finite(top: Tensor) -> Tensor:
     """Keeps a row that has seen only masked keys from subtracting infinities."""
     return tl.where(top == float("-inf"), 0.0, top)
 
@@ -24,9 +24,42 @@ def _normalised(total: Tensor, weight: Tensor) -> Tensor:
 
 
 @triton.jit
+def masking(
+    MASK: Tensor, step: Tensor, key: Tensor, keys: Tensor, query: Tensor, real: Tensor, CAUSAL: Constant, KIND: Constant
+) -> Tuple:
+    """Which keys each row may see, and what is added to their scores. MASK points to each row's first element."""
+    allowed, added = key[None, :] < keys, 0.0
+    if KIND:
+        allowed &= real[:, None]
+    if KIND == 1:
+        allowed &= tl.load(MASK + key[None, :] * step, allowed, 0) != 0
+    if KIND == 2:
+        added = tl.load(MASK + key[None, :] * step, allowed, 0.0).to(tl.float32)
+        allowed &= added != float("-inf")
+    if CAUSAL:
+        allowed &= key[None, :] <= query[:, None]
+    return allowed, added
+
+
+@triton.jit
+def dropout_factors(SEED: Tensor, rows: Tensor, first: Tensor, BN: Constant, DROPOUT: Constant) -> Tensor:
+    """For BN keys from the `first`. They depend on the seed, the row and the key alone, so any tile draws the same."""
+    if DROPOUT > 0:
+        zero = tl.zeros((rows.shape[0], BN // 4), tl.int32)
+        fours = zero + first // 4 + tl.arange(0, BN // 4)[None, :]
+        a, b, c, d = tl.philox(tl.load(SEED), fours, zero + rows[:, None], zero + tl.program_id(0), zero)
+        bits = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (rows.shape[0], BN))
+        factors = tl.where((bits >> 8).to(tl.float32) < DROPOUT * 2**24, 0.0, 1 / (1 - DROPOUT))
+    else:
+        factors = 1.0
+    return factors
+
+
+@triton.jit
 def _absorb(
     state: Tuple, q: Tensor, keys_at: Tensor, values_at: Tensor, key_inside: Tensor, value_inside: Tensor,
-    allowed: Tensor, added: Tensor, SCALE: Constant, UNIT: Constant, PRECISION: Constant,
+    allowed: Tensor, added: Tensor, factors: Tensor, SCALE: Constant, UNIT: Constant, ADDS: Constant,
+    PRECISION: Constant,
 ) -> Tuple:  # fmt: skip
     """Scores are counted in a UNIT. Where that is the scale, they need no scaling of their own."""
     total, top, weight = state
@@ -34,22 +67,22 @@ def _absorb(
     scores = product(q, keys, tl.zeros((q.shape[0], keys.shape[1]), tl.float32), PRECISION)
     if SCALE != UNIT:
         scores *= SCALE
-    if added is not None:
+    if ADDS:
         scores += added
     scores = tl.where(allowed, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
-    shares = tl.exp2((scores - _finite(new_top)[:, None]) * (UNIT * _LOG2_E))
-    kept = tl.exp2((top - _finite(new_top)) * (UNIT * _LOG2_E))
-    total = product(shares.to(values.dtype), values, total * kept[:, None], PRECISION)
+    shares = tl.exp2((scores - finite(new_top)[:, None]) * (UNIT * LOG2_E))
+    kept = tl.exp2((top - finite(new_top)) * (UNIT * LOG2_E))
+    total = product((shares * factors).to(values.dtype), values, total * kept[:, None], PRECISION)
     return total, new_top, weight * kept + tl.sum(shares, 1)
 
 
 @triton.jit
 def attention_tile(
-    Q: Tensor, K: Tensor, V: Tensor, MASK: Tensor, q_at: Tuple, k_at: Tuple, v_at: Tuple, mask_at: Tuple, keys: Tensor,
-    KV_HEADS: Constant, GROUP: Constant, queries: Tensor, D: Constant, DV: Constant, SCALE: Constant,
-    CAUSAL: Constant, MASK_KIND: Constant, SKIP: Constant, BM: Constant, BN: Constant, BD: Constant, BDV: Constant,
-    SPLITS: Constant, PRECISION: Constant, HOPPER: Constant, beside: Tensor,
+    Q: Tensor, K: Tensor, V: Tensor, MASK: Tensor, SEED: Tensor, q_at: Tuple, k_at: Tuple, v_at: Tuple, mask_at: Tuple,
+    keys: Tensor, queries: Tensor, KV_HEADS: Constant, GROUP: Constant, D: Constant, DV: Constant, BD: Constant,
+    BDV: Constant, SCALE: Constant, CAUSAL: Constant, MASK_KIND: Constant, DROPOUT: Constant, PRECISION: Constant,
+    HOPPER: Constant, beside: Tensor, BM: Constant, BN: Constant, SKIP: Constant, SPLITS: Constant,
 ) -> Tuple:  # fmt: skip
     """The grid is (batch * key heads, tiles of rows, splits of the keys). The tuples are strides.
 
@@ -76,22 +109,15 @@ def attention_tile(
     state = tl.zeros((BM, BDV), tl.float32), tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
     for first in range(start, stop, BN):
         key = tl.multiple_of(first, BN) + tl.arange(0, BN)
-        allowed, added = key[None, :] < keys, None
-        if MASK_KIND:
-            allowed &= real[:, None]
-        if MASK_KIND == 1:
-            allowed &= tl.load(MASK + key[None, :] * mask_at[3], allowed, 0) != 0
-        if MASK_KIND == 2:
-            added = tl.load(MASK + key[None, :] * mask_at[3], allowed, 0.0).to(tl.float32)
-            allowed &= added != float("-inf")
-        if CAUSAL:
-            allowed &= key[None, :] <= query[:, None]
+        allowed, added = masking(MASK, mask_at[3], key, keys, query, real, CAUSAL, MASK_KIND)
         keys_at, key_inside = K + key[None, :] * k_at[2], (key[None, :] < keys) & (d[:, None] < D)
         values_at, value_inside = V + key[:, None] * v_at[2], (key[:, None] < keys) & (dv[None, :] < DV)
         if not SKIP or tl.max(allowed.to(tl.int32)) > 0:
+            factors = dropout_factors(SEED, rows, first, BN, DROPOUT)
             state = _absorb(
-                state, q, keys_at, values_at, key_inside, value_inside, allowed, added, SCALE, UNIT, PRECISION
-            )
+                state, q, keys_at, values_at, key_inside, value_inside, allowed, added, factors, SCALE, UNIT,
+                MASK_KIND == 2, PRECISION,
+            )  # fmt: skip
     total, top, weight = state
     if SPLITS == 1:
         total = _normalised(total, weight)
@@ -121,6 +147,6 @@ def join_splits(
     totals = tl.load(
         TOTALS + at[:, :, None] * DV + dv[None, None, :], inside[:, :, None] & (dv < DV)[None, None, :], 0.0
     )
-    shares = tl.exp(tops - _finite(tl.max(tops, 1))[:, None])
+    shares = tl.exp(tops - finite(tl.max(tops, 1))[:, None])
     total = _normalised(tl.sum(totals * shares[:, :, None], 1), tl.sum(weights * shares, 1))
     return total, rows, dv[None, :], (rows < ROWS) & (dv[None, :] < DV)

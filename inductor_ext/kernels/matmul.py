@@ -87,6 +87,17 @@ def vector_tile(
 
 
 @triton.jit
+def expert_of(
+    ENDS: Tensor, step: Constant, EXPERTS: Constant, BLOCK: Constant, HOPPER: Constant, beside: Tensor
+) -> Tensor:
+    """For the row on the grid's second axis. ENDS has the row at which each expert stops; the last takes the rest."""
+    experts = tl.arange(0, BLOCK)
+    wait(HOPPER, beside)
+    ends = tl.load(ENDS + experts * step, experts < EXPERTS - 1, 1 << 30)
+    return tl.sum((ends <= tl.program_id(1)).to(tl.int64))
+
+
+@triton.jit
 def _start(W: Tuple, BYTES: Tuple, HOPPER: Constant, beside: Tensor) -> None:
     program = tl.program_id(0) + tl.num_programs(0) * (tl.program_id(1) + tl.num_programs(1) * tl.program_id(2))
     if HOPPER:

@@ -40,6 +40,8 @@ class Override:
     on_request: bool = False  # tried only if it is named, or timed
     late: bool = False  # waits for the decomposed graph, which costs less than intercepting the trace
     rewrite: bool = False  # restates a call, which another candidate then computes
+    differentiable: bool = False  # its function is traced with gradients on, and brings its own backward pass
+    hides: tuple[str, ...] = ()  # parts of the names of the ops that `op` would otherwise be spelled out as
 
     def __str__(self) -> str:
         return f"override {self.name!r}" + (f" ({self.source})" if self.source else "")

@@ -186,6 +186,8 @@ class Selector:
                     out.append(Verdict(entry.name, Loss.DEVICE, f"it is for {', '.join(entry.device)}"))
             elif excluded := self._excluded(entry):
                 out.append(Verdict(entry.name, *excluded))
+            elif hidden := self._hidden_by(entry):
+                out.append(Verdict(entry.name, Loss.ORDER, f"it would hide {hidden} from its override"))
             elif entry.on_request and not {entry.name.lower(), entry.group} & asked:
                 out.append(Verdict(entry.name, Loss.DISABLED, "torch's own overrides apply only if 'native' is named"))
             else:
@@ -202,6 +204,12 @@ class Selector:
             Verdict(each.name, Loss.ORDER, "override_order_fn left it out") for each in movable if each not in ordered
         ]
         return [*(each for each in usable if each.unconditional), *ordered], out
+
+    def _hidden_by(self, entry: Override) -> str | None:
+        if not entry.hides:
+            return None
+        overridden = map(op_name, self.targets(lambda each: each.group == registry.USER))
+        return next((name for name in overridden if any(part in name for part in entry.hides)), None)
 
     def _reordered(self, op: Any, device: torch.device, candidates: list[Override]) -> list[Override]:
         function = self.state.options.override_order_fn

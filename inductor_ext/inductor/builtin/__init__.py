@@ -45,7 +45,11 @@ def _switch(name: str) -> Override:
 
 
 MASKS = _rewrite("attention_mask", SDPA)
-ATTENTION = _kernel("attention", (SDPA,), "attention.compute", "attention.applies", language="triton", late=False)
+_ATTENDS = {"language": "triton", "late": False, "hides": ("_scaled_dot_product_",)}
+ATTENTION = (
+    _kernel("attention", (SDPA,), "attention.compute", "attention.applies", **_ATTENDS),
+    _kernel("attention_training", (SDPA,), "attention_training.compute", "attention_training.applies", differentiable=True, **_ATTENDS),
+)
 # Each with its function, and the ops that a graph must have for it to apply.
 FUSIONS = {
     _rewrite("gated_matmul", MATMUL): (_imported("fusion.gates"), [MATMUL]),
@@ -62,6 +66,7 @@ REPEATED_BLOCKS = _switch("repeated_blocks")
 QUICK_ENTRY = _switch("quick_entry")
 OVERRIDES = (
     _kernel("matmul", (*_MATMULS, aten.bmm.default), "matmul.compute", "matmul.applies", language="triton"),
+    _kernel("expert_matvec", (aten._grouped_mm.default,), "experts.compute", "experts.applies", language="triton"),
     _kernel("tiny_matmul", _MATMULS, "matmul.compute_tiny", "matmul.is_tiny", device=("cpu",)),
     _kernel("aligned_matmul", _MATMULS, "alignment.compute", "alignment.applies"),
     _kernel("outer_product", (aten.bmm.default,), "matmul.compute_outer_product", "matmul.is_outer_product"),
@@ -69,17 +74,18 @@ OVERRIDES = (
     _kernel(
         "depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise", language="triton"
     ),
-    _kernel("batch_norm", (aten.batch_norm.default,), "batch_norm.compute", "batch_norm.applies", late=False),
+    _kernel("batch_norm", (aten.batch_norm.default,), "batch_norm.compute", "batch_norm.applies", late=False, hides=("_batch_norm",)),
     _kernel(
         "cross_entropy",
         _LOSS,
         "cross_entropy.compute",
         "cross_entropy.applies",
         late=False,
+        hides=("log_softmax", "nll_loss_"),
         backward=_imported("cross_entropy.backward"),
     ),
     MASKS,
-    ATTENTION,
+    *ATTENTION,
     *FUSIONS,
     DEPENDENT_LAUNCH,
     SIDE_BY_SIDE,

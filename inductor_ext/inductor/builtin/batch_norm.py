@@ -7,7 +7,6 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import ops
 
-from .. import interception
 from ..values import library
 from . import templates
 
@@ -25,9 +24,6 @@ def applies(x: Any, gain: Any, shift: Any, mean: Any, variance: Any, training: b
     if training or mean is None or variance is None or not isinstance(epsilon, float) or x.dim() < 2:
         return False
     if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        return False
-    overridden = interception.active.get().selector.by_target
-    if any("_batch_norm" in str(op) for op in overridden):  # what this op would be spelled out as
         return False
     fits = templates.is_static(*vectors) and all(each.shape == x.shape[1:2] for each in vectors)
     return fits and all(each.dtype in templates.FLOATS and each.device == x.device for each in operands)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -117,7 +118,7 @@ def _emit(before: Node, function: Any, *args: Any) -> Node:
     return node
 
 
-def simplify(module: GraphModule, selector: Selector, entry: Override, kernel: Override) -> None:
+def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: Sequence[Override]) -> None:
     kinds = functools.cache(_kind)
     calls = [
         node for node in module.graph.nodes if node.target in (torch.nn.functional.scaled_dot_product_attention, SDPA)
@@ -143,9 +144,8 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernel: O
                 given.update(attn_mask=None, is_causal=kind == "causal")
         mask = given.get("attn_mask")
         values = {name: value_of(each) for name, each in given.items()}
-        ours = selector.allows(kernel, SDPA, device_of([q], {})) and kernel.cond(
-            q, k, v, *map(values.get, _NAMES[3:]), scale=values.get("scale")
-        )  # type: ignore[misc]
+        usable = (each.cond for each in kernels if each.cond and selector.allows(each, SDPA, device_of([q], {})))
+        ours = any(applies(q, k, v, *map(values.get, _NAMES[3:]), scale=values.get("scale")) for applies in usable)
         # Of torch's kernels only flash attention is sure to take grouped heads; the fallback is far slower than a copy.
         flash = (
             mask is None

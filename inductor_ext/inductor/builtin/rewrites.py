@@ -20,7 +20,9 @@ from . import (
     MATMUL,
     SIDE_BY_SIDE,
     attention,
+    attention_training,
     convolution,
+    experts,
     fusion,
     masks,
     scheduling,
@@ -58,7 +60,8 @@ def _calls(graphs: Sequence[GraphModule], *ops: Any) -> bool:
 
 
 def has_kernels(graphs: Sequence[GraphModule]) -> bool:
-    return _calls(graphs, convolution.OP, convolution.DEPTHWISE, attention.OP, MATMUL)
+    attending = attention.OP, attention_training.FORWARD, attention_training.BACKWARD
+    return _calls(graphs, convolution.OP, convolution.DEPTHWISE, *attending, experts.OP, MATMUL)
 
 
 def overlapped(program: p.Program, graphs: Sequence[GraphModule], selector: Selector) -> p.Program:

@@ -12,21 +12,14 @@ from torch._ops import OpOverload, OpOverloadPacket
 from ...codegen import expr
 from ...codegen import program as p
 from ...codegen.dtypes import DTYPES
-from ...devices import gpu
 from ...errors import FallbackError, FallbackReason
 from .. import sizes
 from ..scope import Scope, exact, opaque, unbox
 from ..values import device_code, dtype_name
+from . import recordable
 
 aten = torch.ops.aten
 
-# See OpKind.LIBRARY. Attention belongs here only without dropout, which reads the generator on the host.
-_LIBRARY = {
-    f"aten::{name}"
-    for name in """mm addmm bmm baddbmm _addmm_activation _int_mm _scaled_mm convolution convolution_backward
-    zero_ copy_ sum amax amin prod _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
-    _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention_for_cpu""".split()  # noqa: SIM905
-} | {"inductor_ext::native"}
 _ENUMS = {
     torch.strided: 0,
     torch.sparse_coo: 1,
@@ -149,8 +142,7 @@ def call(
     schema = op._schema
     devices = {scope.builder.storages[view.storage].device for view in views}
     plain = len(devices) == 1 and min(devices) >= p.CPU and not any(view.dtype.startswith("complex") for view in views)
-    recordable = plain and (min(devices) == p.CPU or gpu().records_library_ops)
-    if schema.name in _LIBRARY and recordable and not bound.get("dropout_p"):
+    if plain and recordable.is_library_call(schema.name, bound, min(devices)):
         written = tuple(
             n for n, formal in enumerate(schema.arguments) if formal.alias_info and formal.alias_info.is_write
         )

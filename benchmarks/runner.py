@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from . import worker
-from .workloads import GENERATE, NEW_TOKENS, THROUGHPUT
+from .workloads import GENERATE, NEW_TOKENS, THROUGHPUT, TRAINING
 
 ROUNDS = 5  # modes take turns, so that a slow spell of the machine falls on all of them
 Row = dict[str, Any]
@@ -102,7 +102,7 @@ class Runner:
                     expected[name] = process.ask("values")
                     return process.stop()
                 self.report(f"compiling {name}, {mode}")
-                process.ask("warm_up")
+                process.ask("warm_up", str(self.folder / "tuning.lock"))
 
             with concurrent.futures.ThreadPoolExecutor(len(everyone) * 2 if self.device == "cuda" else 1) as threads:
                 list(threads.map(prepare, [*references.values(), *everyone]))
@@ -128,7 +128,7 @@ class Runner:
                     row[name] = float(np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name]))
             if self.device == "cuda":
                 row["host_seconds"] = process.ask("host")
-                if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT | GENERATE:
+                if row["mode"].startswith(worker.OURS) and row["workload"] not in THROUGHPUT | TRAINING | GENERATE:
                     row.update(process.ask("rotating", self.seconds) or {})
                 self._weigh(process)
 

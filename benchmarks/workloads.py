@@ -216,6 +216,33 @@ def gpt2_train(setting: Setting) -> Case:
     return Case(Field(model, "loss"), lambda: setting.tokens(*((1, 16) if setting.shrunk else (8, 1024))), trains=True)
 
 
+class Padded(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, attention_mask=tokens != 0, labels=tokens).loss
+
+
+def bert_finetune(setting: Setting) -> Case:
+    """Its dropout costs what any does, and is too rare to hide an error."""
+    from transformers import BertConfig, BertForMaskedLM
+
+    rates = {"hidden_dropout_prob": 1e-7, "attention_probs_dropout_prob": 1e-7}
+    model = setting.make(lambda: BertForMaskedLM(BertConfig(num_hidden_layers=setting.depth(12), **rates))).train()
+    return Case(Padded(model), lambda: (setting.tokens(8, 96) + 1).tril(70), trains=True)
+
+
+def mixtral_decode(setting: Setting) -> Case:
+    """Two experts of eight, at a quarter of Mixtral's width and depth."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 16, "num_key_value_heads": 4}
+    model = setting.make(lambda: MixtralForCausalLM(MixtralConfig(num_hidden_layers=setting.depth(8), **sizes)))
+    return Case(Decode(model, setting.tokens(1, 200)), lambda: setting.tokens(1, 1))
+
+
 def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrunk: Any) -> Case:
     import timm
 
@@ -229,6 +256,23 @@ def vision(setting: Setting, name: str, batch: int = 1, side: int = 224, **shrun
     return Case(
         model, lambda: setting.cast(torch.randn(batch, 3, side, side)).contiguous(memory_format=torch.channels_last)
     )
+
+
+class Autocast(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, enabled: bool) -> None:
+        super().__init__()
+        self.model, self.enabled = model, enabled
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, self.enabled):
+            return torch.nn.functional.cross_entropy(
+                self.model(images), torch.arange(len(images), device=images.device)
+            )
+
+
+def vision_train(setting: Setting, name: str, batch: int) -> Case:
+    case = vision(dataclasses.replace(setting, dtype=torch.float32), name, batch)
+    return Case(Autocast(case.model.train(), not setting.reference), case.new_input, trains=True)
 
 
 Workload = Callable[[Setting], Case]
@@ -269,6 +313,12 @@ OTHERS: dict[str, Workload] = {
     "convnext_tiny": _in(torch.float16, vision, name="convnext_tiny", side=200),
     "t5_encoder": _in(torch.float32, t5_encoder),
     "wav2vec2": _in(torch.float16, wav2vec2),
+    "mixtral_decode": mixtral_decode,
+}
+TRAINING: dict[str, Workload] = {
+    "bert_finetune": bert_finetune,
+    "vit_train": functools.partial(vision_train, name="vit_small_patch16_224", batch=4),
+    "resnet18_train": functools.partial(vision_train, name="resnet18", batch=8),
 }
 DECODE: dict[str, Workload] = {
     **{f"llama_decode_b{batch}": functools.partial(llama_decode, batch=batch) for batch in (4, 16, 64)},
@@ -294,6 +344,7 @@ GROUPS = {
     "throughput": THROUGHPUT,
     "held_out": HELD_OUT,
     "others": OTHERS,
+    "training": TRAINING,
     "decode": DECODE,
     "dynamic": DYNAMIC,
     "generate": GENERATE,

@@ -40,7 +40,7 @@ def is_host_bound(program: p.Program) -> bool:
 
 
 def _with_seeds_first(steps: tuple[p.Step, ...]) -> tuple[p.Step, ...]:
-    """Drawing seeds cannot be recorded. It needs no operand, so it can pass any step that leaves the generator alone."""
+    """Drawing seeds cannot be recorded. It needs no operand, so it can pass steps that leave the generator alone."""
     done: list[p.Step] = []
     pending: list[p.Step] = []
     for step in steps:

@@ -137,7 +137,10 @@ def _verify_region(plan: Plan, region: p.Region) -> None:
             for view in p.views_in(step):
                 block = plan.blocks.get(_holder(plan, view.storage))
                 stays = view.storage in made or plan.program.storages[view.storage].stable or (block and block.scratch)
-                _require(stays or plan.program.trains, f"a recorded library op uses {view.storage}, which moves between calls")
+                _require(
+                    stays or plan.program.trains,
+                    f"a recorded library op uses {view.storage}, which moves between calls",
+                )
         else:
             recordable = isinstance(step, p.Declare | p.Expect | p.Release) or p.only_launches(step)
             _require(recordable, f"a {type(step).__name__} step cannot be recorded")

@@ -40,7 +40,9 @@ def verify(function, *args):
     compare(compiled(function), function, *args)
 
 
-@pytest.mark.parametrize(("dtype", "kind"), [*zip(DTYPES * 2, ["boolean", "added", "none", "added", "causal", "boolean"], strict=True)])
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [*zip(DTYPES * 2, ["boolean", "added", "none", "added", "causal", "boolean"], strict=True)]
+)
 def test_gradients(make, dtype, kind):
     q, k, v = make(2, 19, 4, 24, dtype=dtype), make(2, 2, 70, 24, dtype=dtype), make(2, 2, 8, 70, dtype=dtype)
     masks = {"boolean": [make(2, 1, 19, 70) > 0], "added": [make(19, 70, dtype=dtype).detach()]}.get(kind, [])

@@ -364,23 +364,37 @@ def test_attention_over_a_growing_cache(make):
         torch.testing.assert_close(fast(q, k, k), F.scaled_dot_product_attention(q, k, k), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("rule", "recognised"),
-    [
-        (lambda i, j: j <= i, True),
-        (lambda i, j: i + j >= 0, True),
-        (lambda i, j: j <= i + 1, False),
-        (lambda i, j: j >= i, False),
-    ],
-)
-@pytest.mark.parametrize("added", [False, True])
-def test_constant_masks_are_recognised(make, rule, recognised, added):
+@pytest.mark.parametrize(("shift", "recognised"), [(0, True), (1, False), (8, True)])
+def test_attention_with_a_spelled_out_mask(make, shift, recognised):
     def function(q):
         positions = torch.arange(8, device=q.device)
-        mask = rule(positions[:, None], positions)
-        return F.scaled_dot_product_attention(q, q, q, torch.where(mask, 0, -math.inf).to(q.dtype) if added else mask)
+        return F.scaled_dot_product_attention(q, q, q, positions <= positions[:, None] + shift)
 
     assert ("builtin_attention_mask" in verify(function, make(1, 2, 8, 16), uses="attention").winners()) == recognised
+
+
+def rotated(x, turns):
+    pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(pairs * turns[:5].view(1, 5, 1, 4).to(x.device)).flatten(3).type_as(x)
+
+
+@pytest.mark.parametrize("source", ["table", "conjugate", "polar"])
+def test_a_complex_rotation_is_one_kernel_each_way(accelerator, source):
+    x, angles = torch.randn(2, 3, 5, 8, device=accelerator), torch.randn(9, 4, device=accelerator)
+    table = torch.polar(angles.abs(), angles)
+    x[0, 0, 0, 0] = math.inf
+
+    def function(x):
+        turns = torch.polar(angles.abs(), angles) if source == "polar" else table
+        return rotated(x.transpose(1, 2), turns.conj() if source == "conjugate" else turns)
+
+    report = inductor_ext.explain(function)(x)
+    assert ("builtin_complex_product" in report.winners()) == (source != "conjugate")
+    assert source == "conjugate" or launches(report) == 1 + (source == "table")
+    if source != "conjugate" or x.is_cuda:
+        results = [each(x.requires_grad_()) for each in (compiled(function), function)]
+        assert results[0].stride() == results[1].stride()
+        assert_close(*((each, *torch.autograd.grad(each, x, torch.ones_like(each).cumsum(3))) for each in results))
 
 
 @pytest.mark.parametrize("ends", [(0, 2, 2, 3, 5), (5, 5, 5, 5, 5), (0, 0, 0, 0, 5)])
@@ -390,7 +404,9 @@ def test_each_row_meets_its_expert(make, accelerator, ends):
 
     def function(x, weights, ends):
         if x.dtype == torch.float64:
-            return torch.cat([rows @ each.t() for rows, each in zip(x.tensor_split(ends[:-1].long()), weights, strict=True)]).sin()
+            return torch.cat(
+                [rows @ each.t() for rows, each in zip(x.tensor_split(ends[:-1].long()), weights, strict=True)]
+            ).sin()
         return torch._grouped_mm(x, weights.mT, ends).sin()
 
     report = verify(function, x / 8, weights, torch.tensor(ends, device=accelerator).int(), uses="expert_matvec")

@@ -28,6 +28,7 @@ CALLS = {
     "topk_of_many": lambda x: x.flatten().repeat(40).topk(50).values,
     "kthvalue": lambda x: x.kthvalue(2).values,
     "scans": lambda x: x.cummax(1).values + x.cummin(2).values + x.logcumsumexp(3),
+    "embedding_bag": lambda x: F.embedding_bag(x[0, 0, :, :4].argsort(0), x[1, 1]),
     "addbmm": lambda x: torch.addbmm(x[0, 0], x[0], x[1]),
     "cdist": gradient_of(lambda x: torch.cdist(x[0], x[1], 1)),
     "weight_norm": gradient_of(lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous())),
@@ -37,9 +38,11 @@ CALLS = {
     "max_pool3d": gradient_of(lambda x: F.max_pool3d(x[None], 2)),
     "grid_sample": gradient_of(lambda x: F.grid_sample(x, x[:, :, :, :2] / 3, align_corners=False)),
     "replication_pad": gradient_of(lambda x: F.pad(F.pad(x, (1, 2, 3, 1), "replicate")[0], (2, 1), "replicate")),
-    "upsample": lambda x: aten.upsample_bicubic2d_backward(x, [16, 16], [2, 3, 5, 5], False).sum()
-    + aten.upsample_linear1d_backward(x[0], [16], [3, 16, 5], False).sum()
-    + aten.upsample_trilinear3d_backward(x[None], [3, 16, 16], [1, 2, 2, 5, 5], False),
+    "upsample": lambda x: (
+        aten.upsample_bicubic2d_backward(x, [16, 16], [2, 3, 5, 5], False).sum()
+        + aten.upsample_linear1d_backward(x[0], [16], [3, 16, 5], False).sum()
+        + aten.upsample_trilinear3d_backward(x[None], [3, 16, 16], [1, 2, 2, 5, 5], False)
+    ),
     "grouped_mm": experts,
 }
 

@@ -200,6 +200,15 @@ def has_effects(node: Node) -> bool:
     )
 
 
+def emit(before: Node, function: Any, *args: Any, **kwargs: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, args, kwargs)
+    values, named = torch.fx.node.map_arg((args, kwargs), value_of)
+    with substitution.untraced(values):
+        node.meta.update(example_value=function(*values, **named), stack_trace=before.meta.get("stack_trace"))
+    return node
+
+
 def undisturbed(first: Node, last: Node, harmless: Sequence[Node] = ()) -> bool:
     """Whether what `first` read would still be the same at `last`."""
     node = first

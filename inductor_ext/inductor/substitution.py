@@ -72,10 +72,13 @@ def _laid_out_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
         return all(statically_known_true(n == 1) or statically_known_true(ours == theirs) for n, ours, theirs in axes)
 
 
+def axis_order(tensor: torch.Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=lambda axis: -typical(tensor.stride(axis)))
+
+
 def _empty_like(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The trace has not seen how the dynamic sizes of `expected` were computed, so it gets those of `actual`."""
-    order = sorted(range(expected.dim()), key=lambda axis: -typical(expected.stride(axis)))
-    dense = torch.empty_permuted(actual.shape, order, dtype=actual.dtype, device=actual.device)
+    dense = torch.empty_permuted(actual.shape, axis_order(expected), dtype=actual.dtype, device=actual.device)
     return dense if _laid_out_alike(dense, expected) else actual.new_empty_strided(actual.shape, expected.stride())
 
 

@@ -101,7 +101,8 @@ def key_gradient_tile(
     for first in range(0, GROUP * queries, BN):
         rows = tl.multiple_of(first, BN) + tl.arange(0, BN)
         known, _, head, query, real = _rows(
-            rows, Q, q_at, RESULT, result_at, GRADIENT, gradient_at, STATISTICS, queries, KV_HEADS, GROUP, D, DV, BD, BDV
+            rows, Q, q_at, RESULT, result_at, GRADIENT, gradient_at, STATISTICS, queries, KV_HEADS, GROUP,
+            D, DV, BD, BDV,
         )  # fmt: skip
         mask = MASK + batch * mask_at[0] + (head * mask_at[1] + query * mask_at[2])[:, None]
         allowed, added = masking(mask, mask_at[3], key, keys, query, real, CAUSAL, MASK_KIND)

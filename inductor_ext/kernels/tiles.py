@@ -229,7 +229,7 @@ def attention_ladder(keys: int, width: int, itemsize: int, machine: Machine) -> 
 
 
 def gradient_tile(batches: int, places: int, width: int, itemsize: int, machine: Machine) -> Tile:
-    """For attention's backward pass. A program owns `rows` queries or keys, and goes through the others by `columns`."""
+    """For attention's backward pass. A program owns `rows` queries or keys, and takes the others by `columns`."""
     fills = batches * ceil_div(places, 64) >= machine.processors // 2
     rows, columns = 64 if fills and itemsize == 2 else 32, max(16, min(128 // itemsize, 8192 // (width * itemsize)))
     return Tile(rows, columns, width, 1, 4, 2 if machine.shared_bytes > 128 << 10 else 1)

@@ -8,7 +8,7 @@ import torch
 from torch._inductor import compile_fx
 
 from inductor_ext.inductor import blocks, entry, targets, triton_kernels
-from inductor_ext.inductor.builtin import masks, templates
+from inductor_ext.inductor.builtin import masks, rotations, templates
 from inductor_ext.overrides import selection
 
 GPU = torch.device("cuda", 0)
@@ -60,6 +60,7 @@ def for_fake_gpu(kernels):
         mock.patch.object(torch.version, "hip", "7.1.0" if IS_AMD else None),
         mock.patch.object(selection, "device_of", lambda *_: GPU),
         mock.patch.object(masks, "device_of", lambda *_: GPU),
+        mock.patch.object(rotations, "device_of", lambda *_: GPU),
         mock.patch.object(templates, "has_matrix_units", lambda _: True),
         mock.patch.object(entry, "_devices", lambda graph: frozenset({"cuda"})),
         mock.patch.object(blocks.Piece, "to_lower", lower_piece),

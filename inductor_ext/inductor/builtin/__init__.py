@@ -45,10 +45,18 @@ def _switch(name: str) -> Override:
 
 
 MASKS = _rewrite("attention_mask", SDPA)
+ROTATIONS = _rewrite("complex_product", aten.view_as_real.default)
 _ATTENDS = {"language": "triton", "late": False, "hides": ("_scaled_dot_product_",)}
 ATTENTION = (
     _kernel("attention", (SDPA,), "attention.compute", "attention.applies", **_ATTENDS),
-    _kernel("attention_training", (SDPA,), "attention_training.compute", "attention_training.applies", differentiable=True, **_ATTENDS),
+    _kernel(
+        "attention_training",
+        (SDPA,),
+        "attention_training.compute",
+        "attention_training.applies",
+        differentiable=True,
+        **_ATTENDS,
+    ),
 )
 # Each with its function, and the ops that a graph must have for it to apply.
 FUSIONS = {
@@ -74,7 +82,14 @@ OVERRIDES = (
     _kernel(
         "depthwise", _CONVOLUTION, "convolution.compute_depthwise", "convolution.is_small_depthwise", language="triton"
     ),
-    _kernel("batch_norm", (aten.batch_norm.default,), "batch_norm.compute", "batch_norm.applies", late=False, hides=("_batch_norm",)),
+    _kernel(
+        "batch_norm",
+        (aten.batch_norm.default,),
+        "batch_norm.compute",
+        "batch_norm.applies",
+        late=False,
+        hides=("_batch_norm",),
+    ),
     _kernel(
         "cross_entropy",
         _LOSS,
@@ -85,6 +100,7 @@ OVERRIDES = (
         backward=_imported("cross_entropy.backward"),
     ),
     MASKS,
+    ROTATIONS,
     *ATTENTION,
     *FUSIONS,
     DEPENDENT_LAUNCH,

@@ -45,8 +45,8 @@ def _lower(x: Any, weights: Any, ends: Any) -> Any:
     body = [
         f"expert = expert_of(ENDS, {ends.get_stride()[0]}, {experts}, {tiles.power_of_two(experts)}, "
         f"{machine.hopper}, beside)",
-        f"result, _, column, inside = vector_tile(X + tl.program_id(1) * {x_m}, (W + expert * {w_expert},), (W,), X, X, "
-        f"({n},), {k}, {x_k}, {w_n}, False, False, 0, False, False, 0.0, BN, {tile.depth}, "
+        f"result, _, column, inside = vector_tile(X + tl.program_id(1) * {x_m}, (W + expert * {w_expert},), (W,), "
+        f"X, X, ({n},), {k}, {x_k}, {w_n}, False, False, 0, False, False, 0.0, BN, {tile.depth}, "
         f"{bool(n % tile.columns) or tile.depth != k}, False, False, 0)",
         "row = tl.program_id(1) + 0 * column",
     ]

@@ -1,82 +1,40 @@
 """Says of an attention call what the model has spelled out: that its mask is causal or empty, or its heads grouped."""
 
 import contextlib
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ...overrides.registry import Override
 from ...overrides.selection import Selector, device_of
-from .. import patterns, substitution
+from .. import patterns
 from ..patterns import name_of, value_of
 from ..schedule import source_line
 from . import SDPA, templates
+from .formulas import Formula, broadcast
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_LARGEST_MASK = 1 << 27  # elements that are worth computing at compile time
 
 
-class _Deterministic(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name():
-            raise NotImplementedError(op)
-        return op(*args, **(kwargs or {}))
-
-
-def _constant(mask: Node) -> torch.Tensor | None:
-    """The value of a node that no input reaches, computed on the CPU."""
-
-    def on_cpu(value: Any) -> Any:
-        return (
-            torch.device("cpu")
-            if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith("cuda"))
-            else value
-        )
-
-    @functools.cache
-    def run(node: Node) -> Any:
-        example = value_of(node)
-        if (
-            node.op not in ("call_function", "call_method")
-            or not isinstance(example, torch.Tensor)
-            or example._version
-            or example.numel() > _LARGEST_MASK
-        ):
-            raise NotImplementedError(node)
-        args, kwargs = torch.fx.node.map_aggregate(
-            (node.args, node.kwargs), lambda each: run(each) if isinstance(each, Node) else on_cpu(each)
-        )
-        return (
-            getattr(args[0], node.target)(*args[1:], **kwargs)
-            if node.op == "call_method"
-            else node.target(*args, **kwargs)
-        )
-
-    with contextlib.suppress(Exception), _disable_current_modes(), _Deterministic():
-        return run(mask)
-    return None
-
-
-def _kind(mask: Node, queries: int, keys: int) -> str | None:
+def _kind(mask: Node, queries: Any, keys: Any) -> str | None:
     """ "none" for a mask that hides nothing, "causal" for one that hides what `is_causal` does."""
-    value = _constant(mask)
-    if value is None:
-        return None
-    with _disable_current_modes():
-        value = value[tuple(slice(None) if stride else slice(1) for stride in value.stride())]
-        allowed = value if value.dtype == torch.bool else value == 0
-        if allowed.all():
-            return "none"
-        hides = value.dtype == torch.bool or (allowed | (value <= torch.finfo(value.dtype).min)).all()
-        return (
-            "causal"
-            if hides and queries == keys and (allowed == torch.ones(queries, keys, dtype=torch.bool).tril()).all()
-            else None
-        )
+    formula = Formula(mask)
+    index = [*map(formula.variable, (*formula.tensor.shape[:-2], queries, keys))]
+
+    def element(query: Any, key: Any) -> Any:
+        return formula.at(formula.tensor, broadcast(formula.tensor, [*index[:-2], query, key]))
+
+    is_boolean = formula.tensor.dtype == torch.bool
+    shown, hidden = ([True], [False]) if is_boolean else ([0], [-math.inf, torch.finfo(formula.tensor.dtype).min])
+    if element(*index[-2:]) in shown:
+        return "none"
+    first, gap = index[-2:]
+    is_causal = element(first + gap, first) in shown and element(first, first + gap + 1) in hidden
+    return "causal" if is_causal and statically_known_true(queries == keys) else None
 
 
 def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
@@ -92,13 +50,7 @@ def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
         and original.stride(2) == 0
     ):
         merged = (original.shape[0], original.shape[1] * original.shape[2], *original.shape[3:])
-        return (
-            (source, original.shape[2])
-            if torch.fx.experimental.symbolic_shapes.statically_known_true(
-                torch.fx.experimental.symbolic_shapes.sym_eq(tuple(repeated.shape), merged)
-            )
-            else None
-        )
+        return (source, original.shape[2]) if statically_known_true(sym_eq(tuple(repeated.shape), merged)) else None
     if name_of(node) == "repeat_interleave" and original.dim() == 4:
         given = dict(zip(("repeats", "dim"), node.args[1:], strict=False)) | node.kwargs
         return (
@@ -109,17 +61,8 @@ def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
     return None
 
 
-def _emit(before: Node, function: Any, *args: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(function, args)
-    values = [value_of(each) for each in args]
-    with substitution.untraced(values):
-        node.meta.update(example_value=function(*values), stack_trace=before.meta.get("stack_trace"))
-    return node
-
-
 def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: Sequence[Override]) -> None:
-    kinds = functools.cache(_kind)
+    kinds: dict[tuple[Node, str], str | None] = {}
     calls = [
         node for node in module.graph.nodes if node.target in (torch.nn.functional.scaled_dot_product_attention, SDPA)
     ]
@@ -134,13 +77,13 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: 
         ):
             continue
         mask = given.get("attn_mask")
-        if (
-            mask is not None
-            and not given.get("is_causal")
-            and isinstance(q.shape[-2], int)
-            and isinstance(k.shape[-2], int)
-        ):
-            if kind := kinds(mask, q.shape[-2], k.shape[-2]):
+        if mask is not None and not given.get("is_causal"):
+            lengths = q.shape[-2], k.shape[-2]
+            if (mask, str(lengths)) not in kinds:
+                kinds[mask, str(lengths)] = None
+                with contextlib.suppress(Exception):  # its ancestors may be anything, and deeper than Python's stack
+                    kinds[mask, str(lengths)] = _kind(mask, *lengths)
+            if kind := kinds[mask, str(lengths)]:
                 given.update(attn_mask=None, is_causal=kind == "causal")
         mask = given.get("attn_mask")
         values = {name: value_of(each) for name, each in given.items()}
@@ -158,7 +101,7 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: 
         sources = [_ungrouped(given[name], node) for name in ("key", "value")]
         if (ours or flash) and sources[0] and sources[1] and sources[0][1] == sources[1][1]:
             for name, (source, _) in zip(("key", "value"), sources, strict=True):  # type: ignore[misc]
-                given[name] = _emit(node, torch.select, source, 2, 0) if value_of(source).dim() == 5 else source
+                given[name] = patterns.emit(node, torch.select, source, 2, 0) if value_of(source).dim() == 5 else source
             given["enable_gqa"] = True
         if (
             mask is not None
@@ -168,7 +111,7 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: 
             and value_of(mask).stride(-1) != 1
         ):
             # The fused kernels refuse such a mask, and torch would fall back to float32 products.
-            given["attn_mask"] = _emit(node, torch.Tensor.contiguous, mask)
+            given["attn_mask"] = patterns.emit(node, torch.Tensor.contiguous, mask)
         if given != original:
             node.args, node.kwargs = tuple(given.pop(name) for name in _NAMES[:3]), given
             selector.note_rewrite(entry, SDPA, source_line(node.meta.get("stack_trace")))

@@ -18,6 +18,7 @@ from . import (
     FUSIONS,
     MASKS,
     MATMUL,
+    ROTATIONS,
     SIDE_BY_SIDE,
     attention,
     attention_training,
@@ -25,6 +26,7 @@ from . import (
     experts,
     fusion,
     masks,
+    rotations,
     scheduling,
 )
 
@@ -32,6 +34,7 @@ from . import (
 def simplify(graph: GraphModule, selector: Selector) -> None:
     """On a Dynamo graph, before attention has chosen its kernel."""
     for module in graphs_in(graph):
+        rotations.simplify(module, selector, ROTATIONS)
         masks.simplify(module, selector, MASKS, ATTENTION)
 
 

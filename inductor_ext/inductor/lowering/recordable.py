@@ -13,7 +13,7 @@ _PRODUCTS = """mm addmm bmm baddbmm addbmm _addmm_activation _int_mm _scaled_mm 
 _ATTENTION = """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention_for_cpu"""
 _ROWS = """zero_ copy_ sum amax amin prod topk sort kthvalue histc cumsum cumprod cummax cummin logcumsumexp
-    _weight_norm_interface_backward"""
+    _embedding_bag _embedding_bag_forward_only _weight_norm_interface_backward"""
 _IMAGES = """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward
     adaptive_max_pool2d adaptive_max_pool2d_backward avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward
     max_pool3d_with_indices_backward grid_sampler_2d_backward upsample_linear1d_backward upsample_bicubic2d_backward

@@ -121,6 +121,14 @@ def test_a_large_graph_is_not_replayed_and_a_dynamic_one_decides_per_call():
     assert [expr.evaluate(small.condition, {ROWS: rows}) for rows in (4, 1 << 22)] == [1, 0]
 
 
+@pytest.mark.parametrize(("rows", "pinned"), [(1 << 16, 3), (4, 2)])
+def test_training_finds_its_recording_by_the_address_of_a_large_operand(rows, pinned):
+    """The arena and the weight are always pinned. Otherwise the input is copied."""
+    plans, source = codegen.generate(dataclasses.replace(programs.layer(rows), name="backward"), replay=True)
+    assert f"{{slots, {pinned}}}" in source
+    assert any(getattr(step, "kernel", "") == "copy" for step in p.walk(plans[0].program.steps)) == (pinned == 2)
+
+
 def chain(*sizes, between=lambda index: ()):
     names = ["x", *(f"b{index}" for index in range(len(sizes)))]
     steps = [

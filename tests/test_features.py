@@ -45,6 +45,18 @@ def test_activation_checkpointing(device, selective):
     check_gradients(function, *leaves(device, (6, 8), (8, 8)))
 
 
+def test_eagers_random_numbers_are_drawn_in_its_order(device):
+    def function(x):
+        late, early = torch.rand_like(x), torch.rand_like(x)
+        return (early @ x @ x).mean() * late
+
+    x, results = torch.rand(16, 16, device=device), []
+    for each in (compiled(function, options={"fallback_random": True}), function):
+        torch.manual_seed(0)
+        results.append(each(x))
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_checkpointed_dropout_is_drawn_once(device, eagerly):
     def function(x):

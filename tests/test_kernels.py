@@ -154,9 +154,8 @@ def test_batch_norm_under_a_transform(make, transform):
 
 
 def test_an_override_inside_batch_norm_still_applies(make):
-    inductor_ext.override("aten._native_batch_norm_legit_no_training", name="inner")(
-        lambda x, *_: (x + 1, x[0, :0], x[0, :0])
-    )
+    inner = torch.ops.aten._native_batch_norm_legit_no_training
+    inductor_ext.override(inner, name="inner")(lambda *args: inner(*args))
     x = make(3, 5)
     assert "builtin_batch_norm" not in inductor_ext.explain(F.batch_norm)(x, x[0].abs(), x[1].abs()).winners()
 
@@ -277,6 +276,7 @@ def test_a_weight_that_the_graph_computes_or_writes(make):
         (24, (1, 1), {"stride": 2}),
         (16, (2, 3), {"stride": (1, 2), "padding": (2, 0), "dilation": 2}),
         (3, (4, 4), {"stride": 4}),
+        (3, (2, 8), {"stride": (2, 3), "padding": (1, 0)}),
     ],
 )
 def test_convolution(make, dtype, channels, kernel, settings):

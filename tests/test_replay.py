@@ -220,15 +220,14 @@ def test_library_results_that_outlive_the_recording(accelerator, after):
     assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
 
 
-def test_training_replays_with_large_operands_wherever_they_lie(accelerator, monkeypatch):
-    """Every operand counts as large here, and no two steps that are alive together can share an address."""
-    monkeypatch.setattr("inductor_ext.codegen.regions._STEADY", 0)
-    monkeypatch.setattr("inductor_ext.codegen.regions.STAGING_LIMIT", 0)
-    model = mlp(accelerator).requires_grad_()
-    fast, x = compiled(model, options={"force_disable_caches": True}), torch.empty(4, 32, device=accelerator)
+@pytest.mark.gpu
+def test_training_replays_with_large_operands_wherever_they_lie():
+    """No two steps whose gradients are alive together can share their addresses."""
+    model = mlp("cuda", width=1024).requires_grad_()
+    fast, x = compiled(model), torch.empty(512, 1024, device="cuda")
 
     def gradients(function):
-        return torch.autograd.grad(function(x).square().sum(), list(model.parameters()))
+        return torch.autograd.grad(function(x).square().mean(0).sum(), list(model.parameters()))
 
     kept = []
     for step in range(24):
@@ -241,8 +240,7 @@ def test_training_replays_with_large_operands_wherever_they_lie(accelerator, mon
             kept.append((found, expected))
         del found, expected
     assert_close(*zip(*kept, strict=True))
-    if accelerator == "cuda":  # whose allocator repeats itself
-        assert (counts["replays"], counts["ops"]) == (2, 0)
+    assert (counts["replays"], counts["ops"], counts["failed_recordings"]) == (2, 0, 0)
 
 
 def test_python_op_runs_between_recordings(accelerator):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch._higher_order_ops import effects
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
@@ -18,6 +18,7 @@ from . import aliases, arithmetic
 
 aten = torch.ops.aten
 
+_REORDERINGS = ("reorder_for_locality", "reorder_for_peak_memory")
 _ARITHMETIC = {
     **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
@@ -150,6 +151,8 @@ def applied() -> Iterator[None]:
         # A descriptor that is used again would hide what was written to its tensor meanwhile.
         mock.patch.object(ir.TMADescriptor, "create", ir.TMADescriptor._create_impl),
         mock.patch.object(lowering, "mutate_to", _in_order(lowering.mutate_to)),
+        # Older releases would move one of eager's draws past another.
+        config.patch(dict.fromkeys(_REORDERINGS if config.fallback_random else (), False)),
     ):
         yield
 

@@ -177,7 +177,8 @@ def convolution_tile(
     """
     RUN: tl.constexpr = KERNEL[1] * C  # one row of the window, which is contiguous unless it is dilated or grouped
     K: tl.constexpr = KERNEL[0] * RUN
-    SPAN: tl.constexpr = 8 if C % 8 == 0 else 4 if C % 4 == 0 else 1  # channels that one load can take
+    WHOLE: tl.constexpr = C if PADDING[1] + DILATION[1] * GROUPS > 1 else RUN  # neighbours that exist together
+    SPAN: tl.constexpr = min(8, WHOLE & -WHOLE)  # those that one load can take
     STEPS: tl.constexpr = (K + BK * SPLITS - 1) // (BK * SPLITS)
     RAGGED_K: tl.constexpr = STEPS * BK * SPLITS != K
     row_tile, column_tile = place(BM)
@@ -185,7 +186,7 @@ def convolution_tile(
     is_pixel = m < BATCH * OUT[0] * OUT[1]
     TILES: tl.constexpr = (N + BN - 1) // BN
     PIXEL: tl.constexpr = C * GROUPS
-    group = column_tile // TILES
+    group = column_tile // TILES if GROUPS > 1 else 0  # a constant leaves the pixels' alignment in sight
     n = column_tile % TILES * BN + tl.arange(0, BN)
     n, real = n + group * N, n < N
     top = m // OUT[1] % OUT[0] * STRIDE[0] - PADDING[0]

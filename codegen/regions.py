@@ -20,7 +20,7 @@ COPY_BLOCK = 4096  # bytes that one program of the copy kernel moves
 STAGING_LIMIT = 4 << 20  # copying more takes longer than launching the op from the host
 _STEADY = 1 << 20  # larger blocks have a pool of their own, where the losses that a loop keeps do not shift them
 _TRAINING_COPY, _TRAINING_SLACK = 16 << 20, 64 << 20
-_BRIEF = 16 << 20  # bytes that the GPU moves while the host issues an average step
+_BRIEF = 32 << 20  # bytes that the GPU moves while the host issues an average step
 SHORTEST_REGION = 3  # a graph launch costs about as much as two plain ones
 
 

@@ -21,7 +21,7 @@ library.define(
 FORWARD, BACKWARD = torch.ops.inductor_ext.attention_forward.default, torch.ops.inductor_ext.attention_backward.default
 
 _SMALL_FLOPS = 4e9
-_SMALL_FLOAT32_FLOPS = 1e9
+_SMALL_FLOAT32_FLOPS = 5e8
 _WIDEST = 128
 
 

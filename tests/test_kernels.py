@@ -1,10 +1,12 @@
 """The built-in kernels against PyTorch in float64: on a GPU, or else in Triton's interpreter."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import inductor_ext
@@ -349,6 +351,17 @@ def test_decode_splits_its_keys(make, monkeypatch, skip_bytes):
     q[0, 1, 0, 2] = math.nan
     mask = torch.arange(600, device=q.device) < torch.tensor([300, 0, 600], device=q.device).view(3, 1, 1, 1)
     assert launches(verify(function, q, k, v, mask, uses="attention attention_mask")) == 2
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_heads_stay_repeated_for_a_kernel_that_the_user_has_chosen(make, chosen):
+    def function(q, k):
+        k = k.repeat_interleave(2, 1)
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if chosen else contextlib.nullcontext():
+            return F.scaled_dot_product_attention(q, k, k)
+
+    report = verify(function, make(1, 4, 3, 16), make(1, 2, 3, 16), uses="attention")
+    assert ("builtin_attention_mask" in report.winners()) != chosen
 
 
 def test_a_row_masked_by_the_least_number_is_uniform(make):

@@ -66,6 +66,9 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: 
     calls = [
         node for node in module.graph.nodes if node.target in (torch.nn.functional.scaled_dot_product_attention, SDPA)
     ]
+    # A kernel that the user has asked for may refuse grouped heads.
+    is_free = torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()
+    is_free &= not (calls and any("sdpa_kernel" in name_of(node) for node in module.graph.nodes))
     for node in calls:
         original = dict(zip(_NAMES, node.args, strict=False)) | node.kwargs
         given = dict(original)
@@ -99,7 +102,7 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: 
             and "attention" not in templates.lacking.get()
         )
         sources = [_ungrouped(given[name], node) for name in ("key", "value")]
-        if (ours or flash) and sources[0] and sources[1] and sources[0][1] == sources[1][1]:
+        if is_free and (ours or flash) and sources[0] and sources[1] and sources[0][1] == sources[1][1]:
             for name, (source, _) in zip(("key", "value"), sources, strict=True):  # type: ignore[misc]
                 given[name] = patterns.emit(node, torch.select, source, 2, 0) if value_of(source).dim() == 5 else source
             given["enable_gqa"] = True

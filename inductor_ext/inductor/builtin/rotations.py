@@ -37,7 +37,7 @@ def _is_product(node: Any) -> bool:
 def _is_move(node: Node) -> bool:
     if not node.args or not _is_complex(node.args[0]):
         return False
-    return name_of(node) in _MOVES or value_of(node) is value_of(node.args[0])
+    return (name_of(node) in _MOVES and not node.kwargs) or value_of(node) is value_of(node.args[0])
 
 
 def _pairs(real: torch.Tensor, imaginary: torch.Tensor, order: list[int]) -> torch.Tensor:
@@ -63,7 +63,8 @@ def _parts(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
         known[node] = _parts(node.args[0], known)
     elif _is_move(node):
         function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-        known[node] = [call(function, each, *node.args[1:], **node.kwargs) for each in _parts(node.args[0], known)]
+        function = torch.Tensor.reshape if name_of(node) == "view" else function  # a part may lie otherwise
+        known[node] = [call(function, each, *node.args[1:]) for each in _parts(node.args[0], known)]
     else:
         is_cast = name_of(node) == "view_as_complex" and node.args
         pairs = node.args[0] if is_cast else call(torch.view_as_real, node)

@@ -106,7 +106,7 @@ class Formula(TorchDispatchMode):
         if name == "lift_fresh" and (constant := getattr(tensor, "constant", None)) is not None:
             return _computed(lambda: constant) if constant.numel() == 1 else None
         if name == "arange" and tensor.dtype in (torch.int32, torch.int64):
-            start, step = (_number(given.get(each) or usual) for each, usual in (("start", 0), ("step", 1)))
+            start, step = (_number(given.get(each, usual)) for each, usual in (("start", 0), ("step", 1)))
             return _number(start + step * index[0]) if sympy.sympify(start + step).is_integer else None
         if name in _POINTWISE or torch.Tag.pointwise in op.tags:
             return self._pointwise(name, tensor, index)
@@ -134,7 +134,7 @@ class Formula(TorchDispatchMode):
         if name == "repeat":
             axes = zip(given["self"].shape[::-1], given["repeats"][::-1], strict=False)
             return broadcast(given["self"], index) if all(_is_one(n) or _is_one(times) for n, times in axes) else None
-        if name == "slice" and self._compare("ge", start := _number(given["start"] or 0)):
+        if name == "slice" and self._compare("ge", start := _number(given["start"]) or 0):
             index[given["dim"]] = start + _number(given["step"]) * index[given["dim"]]
             return index
         if name in ("transpose", "t") and len(index) > 1:

@@ -102,7 +102,7 @@ class Runner:
                     expected[name] = process.ask("values")
                     return process.stop()
                 self.report(f"compiling {name}, {mode}")
-                process.ask("warm_up", str(self.folder / "tuning.lock"))
+                process.ask("warm_up")
 
             with concurrent.futures.ThreadPoolExecutor(len(everyone) * 2 if self.device == "cuda" else 1) as threads:
                 list(threads.map(prepare, [*references.values(), *everyone]))

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import filelock
 import torch
 
 from .workloads import WORKLOADS, Setting
@@ -111,12 +110,7 @@ class Worker:
             self.function = functools.partial(torch.compiler.load_compiled_function(file), model)
         return {"first": time.perf_counter() - start + self._timed(self.input)}
 
-    def warm_up(self, lock: str) -> None:
-        """Stock's processes take turns, by the `lock` file, to time the kernels that they choose among."""
-        if self.gpu and self.mode in STOCK:
-            from torch._inductor.runtime.benchmarking import benchmarker
-
-            benchmarker.benchmark_gpu = filelock.FileLock(lock)(benchmarker.benchmark_gpu)
+    def warm_up(self) -> None:
         if self.case.traced:
             shape, axes = self.case.traced
             layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format

@@ -81,6 +81,17 @@ def test_eight_threads_share_a_model(device):
     assert_close(torch.stack(results), model(inputs))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="a kernel of an older release ends the process")
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder])
+def test_a_division_by_zero_is_raised_in_its_own_thread(divide):
+    x, ones = torch.arange(1 << 18), torch.ones(1 << 18, dtype=torch.int64)
+    fast = compiled(lambda x, y: divide(x, y))
+    fast(x, ones)
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        calls = [threads.submit(fast, x, y) for y in (ones, x.flip(0)) * 100]
+    assert ["ZeroDivisionError" in str(each.exception()) for each in calls] == [False, True] * 100
+
+
 def test_a_compiled_model_serves_while_another_thread_traces():
     model, x, served = mlp("cpu"), torch.randn(4, 32), []
     fast = compiled(model)

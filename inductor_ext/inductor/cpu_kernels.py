@@ -19,8 +19,17 @@ from ..wrappers.cache import Cache, digest
 from . import keys, workers
 
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
+_HEADER = f"{_PREFIX}\n#include <mutex>\ninline std::mutex dividing;\n"
 _SCALARS = {"int64_t": "i64", "long": "i64", "int32_t": "i32", "float": "fp32", "double": "fp64"}
 _KERNELS_PER_UNIT = 3  # fewer do not repay loading the headers again
+
+
+def _thread_safe(source: str) -> str:
+    """Newer releases report a division by zero through one global pointer, which each kernel aims at its own stack."""
+    divides = re.search(r"\b(mod|\w+_integral)\(", source)
+    lock = r"std::lock_guard<std::mutex> turn(dividing); \g<0>"
+    flag = "inductor_cpu_integer_div_error_flag = "
+    return re.sub(f"{flag}&", lock, source) if divides else re.sub(f"{flag}.*;", "", source)
 
 
 def describe(name: str, argument_types: Sequence[str], source: str) -> p.CpuKernel:
@@ -28,6 +37,7 @@ def describe(name: str, argument_types: Sequence[str], source: str) -> p.CpuKern
     if None in kinds:
         raise FallbackError(FallbackReason.KERNEL, f"{name} takes arguments of types {argument_types}")
     params = tuple(p.Param(f"arg{n}", str(kind)) for n, kind in enumerate(kinds))
+    source = _thread_safe(source)
     entry = f"kernel_{digest(source)}"  # a template's helpers start with the kernel's name too
     return p.CpuKernel(name, params, entry, re.sub(r"\bkernel(?=[_(])", entry, source.replace(_PREFIX, "")).strip())
 
@@ -47,17 +57,18 @@ def _flags(isa: cpu_vec_isa.VecISA, portable: bool, compiler: str, settings: str
     words = [each for each in words if each not in ("-shared", "-g1") and not (portable and "=native" in each)]
     words += ["-fPIC", "-fvisibility=hidden", "-pipe", "-w"]
     openmp = [f"-l{each}" for each in given.get_libraries() if "omp" in each]
-    key = digest(*words, compiler, torch.__version__, torch.version.git_version, "" if portable else keys.processor())
+    versions = _HEADER, compiler, torch.__version__, torch.version.git_version
+    key = digest(*words, *versions, "" if portable else keys.processor())
     return _Flags((*words, *(f"-I{each}" for each in given.get_include_dirs())), tuple(openmp), key)
 
 
 def _header(cache: Cache, flags: _Flags) -> Path:
     """The prefix, with its precompiled form beside it."""
     name = f"prefix-{flags.key}.h"
-    header = cache.text(name, _PREFIX)
+    header = cache.text(name, _HEADER)
     arguments: list[str | Path] = [*flags.compiling, "-x", "c++-header", header]
     precompiled = cache.file(f"{name}.gch", lambda output: build.run_compiler([*arguments, "-o", output]), slow=True)
-    return Cache(precompiled.parent).text(name, _PREFIX)
+    return Cache(precompiled.parent).text(name, _HEADER)
 
 
 _headers: dict[tuple[Path, _Flags], concurrent.futures.Future[Path]] = {}

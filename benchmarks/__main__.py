@@ -30,6 +30,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each mode is timed")
     parser.add_argument("--side-by-side", type=int, default=1, metavar="N", help="compile N workloads at once")
+    parser.add_argument("--stock-caches", type=Path, metavar="FOLDER", help="keeps max-autotune's choices between runs")
     parser.add_argument("--output", type=Path, default=Path("results/benchmarks"), help="gets .json and .png added")
     arguments = parser.parse_args()
     chosen = [name.lower() for text in arguments.workloads for name in _names(text)]
@@ -58,6 +59,7 @@ def main() -> int:
             Path(folder),
             arguments.seconds,
             lambda text: progress.update(task, description=text),
+            arguments.stock_caches and arguments.stock_caches.resolve(),
         )
         count = max(arguments.side_by_side, 1)
         for first in range(0, len(arguments.workloads), count):

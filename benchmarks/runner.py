@@ -68,15 +68,23 @@ class Process:
 
 class Runner:
     def __init__(
-        self, modes: Sequence[str], device: str, folder: Path, seconds: float, report: Callable[[str], None]
+        self,
+        modes: Sequence[str],
+        device: str,
+        folder: Path,
+        seconds: float,
+        report: Callable[[str], None],
+        stock_caches: Path | None = None,
     ) -> None:
         self.modes, self.device, self.folder, self.seconds, self.report = modes, device, folder, seconds, report
+        self.stock_caches = stock_caches or folder
         self.context_bytes: int | None = None
 
     @contextlib.contextmanager
     def _start(self, workload: str, mode: str) -> Iterator[Process]:
-        cache = self.folder / f"{workload}-{self.modes.index(mode) if mode in self.modes else mode}"
+        cache = self.stock_caches / f"{workload}-{mode}"
         if mode.startswith(worker.OURS):
+            cache = self.folder / f"{workload}-{self.modes.index(mode)}"
             seed(cache, self.device)
         process = Process(workload, mode, self.device, cache)
         try:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from inductor_ext.inductor import frames, host
+from inductor_ext.inductor.frames.paths import Access, Path
 
 from .helpers import assert_close, compiled, mlp
 
@@ -43,6 +44,29 @@ class Options:
         return sum(self.weights)
 
 
+class Config:
+    """Looks its attributes up in Python, as those of Hugging Face do."""
+
+    aliases = {"width": "size"}  # noqa: RUF012
+    level = 1
+
+    def __init__(self):
+        self._kind, self.size = "plain", 2
+
+    def __getattribute__(self, key):
+        if key != "aliases" and key in super().__getattribute__("aliases"):
+            key = super().__getattribute__("aliases").get(key)
+        return super().__getattribute__(key)
+
+    @property
+    def kind(self):
+        return "raised" if self.level > 1 else self._kind
+
+    @property
+    def offset(self):
+        return SETTINGS["offset"]
+
+
 class Layer(nn.Module):
     gain = 1.5
 
@@ -64,7 +88,7 @@ class Layer(nn.Module):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.options = Options()
+        self.options, self.config = Options(), type("Derived", (Config,), {})()
         self.embedding = nn.Embedding(10, 4)
         self.layers = nn.Sequential(*(Layer(self.options) for _ in range(3)))
         self.hooks = collections.OrderedDict(first=1.0, second=2.0)
@@ -73,6 +97,8 @@ class Model(nn.Module):
     def forward(self, tokens):
         x = self.layers(self.embedding(tokens))
         x = x + (self.layers[0].options is self.layers[1].options) + (self.layers[0].count is self.layers[1].count)
+        for name in ("width", "offset", "missing"):
+            x = x + getattr(self.config, name, 0) * len(self.config.kind)
         return x * next(iter(self.hooks.values()))
 
 
@@ -118,6 +144,14 @@ EDITS = {
     "string": lambda m, _: setattr(m.options, "mode", "max"),
     "instance_dict": lambda m, _: setattr(m.options, "__dict__", {**vars(m.options), "weights": [9.0, 9.0]}),
     "alias": lambda m, _: setattr(m.layers[1], "options", Options()),
+    "behind_a_property": lambda m, _: setattr(m.config, "_kind", m.config._kind + "er"),
+    "other_branch": lambda m, undo: undo.enter_context(mock.patch.object(Config, "level", 2)),
+    "in_a_subclass": lambda m, _: setattr(type(m.config), "level", 2),
+    "property": lambda m, undo: undo.enter_context(mock.patch.object(Config, "kind", property(lambda self: "new"))),
+    "aliased": lambda m, _: setattr(m.config, "size", m.config.size * 10),
+    "new_alias": lambda m, undo: undo.enter_context(mock.patch.dict(Config.aliases, missing="size")),
+    "no_longer_missing": lambda m, _: setattr(m.config, "missing", 1),
+    "fallback": lambda m, _: setattr(type(m.config), "__getattr__", lambda self, name: 7),
     "autocast": lambda m, undo: undo.enter_context(torch.autocast("cpu")),
     "no_grad": lambda m, undo: undo.enter_context(torch.no_grad()),
     "inference_mode": lambda m, undo: undo.enter_context(torch.inference_mode()),
@@ -344,6 +378,41 @@ def test_no_python_walks_the_model_and_nothing_keeps_it_alive():
         return count
 
     assert instructions(8) == instructions(16)
+
+
+def test_a_getter_that_only_reads_is_not_run_again():
+    model, called = Model(), set()
+    fast = torch.compile(model, backend=guards_only, fullgraph=True)
+    for _ in range(3):
+        fast(TOKENS)
+    sys.setprofile(lambda frame, event, _: called.add((frame.f_code.co_name, frame.f_locals.get("key"))))
+    fast(TOKENS)
+    sys.setprofile(None)
+    assert ("offset", None) in called
+    assert ("kind", None) not in called
+    assert ("__getattribute__", "missing") not in called
+
+
+@pytest.mark.parametrize(
+    "getter",
+    [
+        lambda self: SETTINGS["offset"],
+        lambda self: self.options.zero,
+        lambda self: self.table.pop("gone", 1),
+        lambda self: 1 in self.table.values(),
+        lambda self: self.sizes[0],
+        lambda self: getattr(self, self.pointer) is None,
+        lambda self: self.__class__.__name__,
+        lambda self, default=1: default,
+        (lambda cell: lambda self: cell)(1),
+    ],
+)
+def test_a_getter_that_reaches_further_always_runs(getter):
+    owner, step = type("Owner", (), {"value": property(getter)})(), Path(Access.ATTRIBUTE, "value")
+    vars(owner).update(options=Options(), table={"one": 1}, sizes=[1], pointer="options")
+    assert frames.getters.dependencies(owner, step) is None
+    type(owner).value = property(lambda self: self.table.get("one"))
+    assert frames.getters.dependencies(owner, step)
 
 
 def test_other_backends_and_recompile_reasons_see_dynamos_own_tree():

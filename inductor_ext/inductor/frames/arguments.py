@@ -6,6 +6,7 @@ import functools
 from typing import Any
 from unittest import mock
 
+import torch
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource, NNModuleSource
 
@@ -41,6 +42,7 @@ def _merged(step: Step, routes: Routes) -> Path:
     return Path(*step, slot=routes.get((), -1), children=[_merged(*each) for each in onward.items()])
 
 
+@torch._dynamo.config.patch(record_runtime_overhead=False)  # the profiler's marker takes longer than what it marks
 def emit_call(codegen: Any, name: str) -> None:
     """Writes the bytecode that calls the global `name` with the graph's arguments."""
     output = codegen.tx.output

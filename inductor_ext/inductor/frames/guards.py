@@ -15,6 +15,7 @@ import torch
 from torch._C._dynamo.guards import DictGuardManager
 
 from .. import host
+from . import getters
 from .paths import Access, Path
 
 Lineage = tuple[str, ...]  # the sources of a guard manager and of those above it
@@ -22,6 +23,8 @@ Lineage = tuple[str, ...]  # the sources of a guard manager and of those above i
 _SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _INDEXING = ("ListGetItemGuardAccessor", "TupleGetItemGuardAccessor", "GetItemGuardAccessor")
+_IDENTITIES = ("ID_MATCH", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH")
+_OF_VALUES = ("TYPE_MATCH", "NOT_NONE", "EQUALS_MATCH", *_IDENTITIES)
 _ALIASING = ("OBJECT_ALIASING", "NO_TENSOR_ALIASING")
 # A copied tree would check these against the thread's state as the whole tree last saw it.
 _DISPATCHING = ("TENSOR_MATCH", "DISPATCH_KEY_SET_MATCH")
@@ -105,11 +108,13 @@ class _Plan:
             self.leave(child, lineage)
 
     def follow(self, manager: Any, step: Path | None, parent: Any, above: Lineage) -> list[Path]:
-        """The path for a manager, or none if it is left to Dynamo."""
+        """The paths that stand for a manager, or none if it is left to Dynamo."""
         try:
             value = self.fetch(step.access, step.key, parent) if step else None
         except Exception:
             step = None
+        if step and (paths := getters.dependencies(parent, step)) and _asks_only_for_a_value(manager):
+            return paths
         if step and (not isinstance(manager, DictGuardManager) or _has_plain_keys(value)):
             return [self.path(manager, step, value, (*above, manager.get_source()))]
         self.leave(manager, above)
@@ -142,7 +147,7 @@ class _Plan:
         kind, typed = type(leaf).__name__, {"type": id(type(value))}
         if kind in ("TYPE_MATCH", "NOT_NONE"):
             return typed
-        if kind in ("ID_MATCH", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH"):
+        if kind in _IDENTITIES:
             return {"identity": id(value)}
         if kind == "EQUALS_MATCH" and _is_constant(value):
             return {"constant": (value,)}
@@ -165,6 +170,10 @@ class _Plan:
         return None
 
 
+def _asks_only_for_a_value(manager: Any) -> bool:
+    return not any(_below(manager)) and all(type(each).__name__ in _OF_VALUES for each in manager.get_leaf_guards())
+
+
 def _has_plain_keys(value: Any) -> bool:
     return _is_builtin(value, "__iter__", (dict,)) and {*map(type, value)} <= {str, int}
 
@@ -175,12 +184,13 @@ def _lacking(names: list[str], value: Any) -> list[Path]:
     unlisted = [Path(Access.DICT_ITEM, name, absent=True) for name in names]
     if kind in (torch.Tensor, torch.nn.Parameter) and all(name.startswith("_dynamo_") for name in names):
         return [Path(Access.INSTANCE_DICT, children=unlisted)]
-    getters = {name: getattr(torch.nn.Module, name) for name in ("__getattr__", "__getattribute__")}
-    if any(getattr(kind, name, None) is not getter for name, getter in getters.items()):
-        return [Path(Access.ATTRIBUTE, name, absent=True) for name in names]
+    usual = {name: getattr(torch.nn.Module, name) for name in ("__getattr__", "__getattribute__")}
+    if any(getattr(kind, name, None) is not getter for name, getter in usual.items()):
+        steps = (Path(Access.ATTRIBUTE, name, absent=True) for name in names)
+        return [path for step in steps for path in getters.dependencies(value, step) or [step]]
     members = [Path(Access.DICT_ITEM, each, type=id(dict), children=unlisted) for each in _MEMBERS]
     return [
-        Path(Access.TYPE, children=[Path(Access.ATTRIBUTE, "__getattr__", identity=id(getters["__getattr__"]))]),
+        Path(Access.TYPE, children=[Path(Access.ATTRIBUTE, "__getattr__", identity=id(usual["__getattr__"]))]),
         Path(Access.INSTANCE_DICT, children=members),
         *(Path(Access.OWN_ATTRIBUTE, name, absent=True) for name in names),
     ]

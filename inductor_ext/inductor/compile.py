@@ -44,7 +44,7 @@ from .builtin import rewrites
 from .graphs import GraphCompiler, publish
 from .interception import Interceptor
 from .lowering import Signature
-from .values import graphs_in, tensors_in
+from .values import graphs_in, is_trained
 from .variants import copy_graph
 
 log = logging.getLogger(__name__)
@@ -152,8 +152,7 @@ def trace(
     `compiler` also gets `weights`, as `repeats.outline` returns them.
     """
     progress.now("tracing")
-    trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(list(examples)))
-    sharing = Sharing.BLOCKS if trains else Sharing.BLOCKS_AND_WEIGHTS
+    sharing = Sharing.BLOCKS if is_trained(*examples) else Sharing.BLOCKS_AND_WEIGHTS
     is_allowed = _may_share_blocks(selector, patches)
     return _trace(graph, examples, selector, patches, compiler, sharing if is_allowed else Sharing.NOTHING)
 

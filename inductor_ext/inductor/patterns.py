@@ -10,7 +10,7 @@ import inspect
 import itertools
 import json
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -149,6 +149,13 @@ def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
+def call_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls a node's function, or its method, on other operands."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
 def _confirm(pattern: Callable[..., Any], anchor: Node, binding: Binding) -> list[Node] | None:
     """The nodes that the pattern stands for, if it computes what they do."""
     known: dict[Node, Any] = {each: value_of(each) for each in binding.values() if isinstance(each, Node)}
@@ -159,11 +166,7 @@ def _confirm(pattern: Callable[..., Any], anchor: Node, binding: Binding) -> lis
             if node.op not in ("call_function", "call_method") or not _is_tensor(node) or len(members) > 200:
                 return value_of(node)
             members.append(node)
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), run)
-            function = (
-                getattr(args[0], node.target) if node.op == "call_method" else functools.partial(node.target, *args[:1])
-            )
-            known[node] = function(*args[1:], **kwargs)
+            known[node] = call_of(node, *torch.fx.node.map_arg((node.args, node.kwargs), run))
         return known[node]
 
     with (
@@ -200,12 +203,12 @@ def has_effects(node: Node) -> bool:
     )
 
 
-def emit(before: Node, function: Any, *args: Any, **kwargs: Any) -> Node:
+def emit(before: Node, function: Any, *args: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(function, args, kwargs)
-    values, named = torch.fx.node.map_arg((args, kwargs), value_of)
+        node = before.graph.call_function(function, args)
+    values = torch.fx.node.map_arg(args, value_of)
     with substitution.untraced(values):
-        node.meta.update(example_value=function(*values, **named), stack_trace=before.meta.get("stack_trace"))
+        node.meta.update(example_value=function(*values), stack_trace=before.meta.get("stack_trace"))
     return node
 
 

@@ -22,7 +22,7 @@ from ..overrides import languages
 from ..overrides.registry import Override, is_pattern, op_name
 from ..overrides.selection import Selector, call_with
 from . import foreign
-from .values import tensors_in, typical
+from .values import is_trained, tensors_in, typical
 
 Function = Callable[..., Any]
 
@@ -253,7 +253,7 @@ class Call:
         entry = self.entry
         if self.is_view:
             raise OverrideError(f"{entry}: {op_name(self.op)} returns a view, so there is nothing to compute")
-        differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in self.operands)
+        differentiated = is_trained(self.operands)
         random = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ()) and not self._draws_nothing()
         verified = self.selector.state.options.verify_overrides and not entry.unconditional and not random
         borrows_gradient = differentiated and entry.backward is None and not entry.differentiable

@@ -15,6 +15,10 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [each for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
+def is_trained(*operands: Any) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(operands))
+
+
 def graphs_in(graph: GraphModule) -> list[GraphModule]:
     """The graph and its subgraphs."""
     return [module for module in graph.modules() if isinstance(module, GraphModule)]

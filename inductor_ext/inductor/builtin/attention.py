@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels import tiles
-from ..values import library, typical
+from ..values import is_trained, library, typical
 from . import templates
 
 aten = torch.ops.aten
@@ -36,10 +36,6 @@ def heads_last(like: torch.Tensor, width: int) -> torch.Tensor:
 
 
 torch.library.register_fake(OP, lambda q, k, v, *rest: heads_last(q, v.shape[3]), lib=library)
-
-
-def is_trained(*operands: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
 
 
 def is_supported(q: Any, k: Any, v: Any, mask: Any, scale: Any) -> bool:

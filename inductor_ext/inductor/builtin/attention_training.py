@@ -9,7 +9,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels import tiles
-from ..values import library
+from ..values import is_trained, library
 from . import attention, templates
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, float dropout, Tensor? seed"
@@ -31,7 +31,7 @@ def applies(
     """A user who leaves only the math kernel on may want its second derivative."""
     backends, dropout = torch.backends.cuda, dropout_p or 0.0
     return (
-        (attention.is_trained(q, k, v) and not attention.is_trained(mask))
+        (is_trained(q, k, v) and not is_trained(mask))
         and (backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled() or backends.cudnn_sdp_enabled())
         and (isinstance(dropout, float) and 0 <= dropout < 1 and not (dropout and config.fallback_random))
         and attention.is_supported(q, k, v, mask, more.get("scale"))

@@ -7,7 +7,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import ops
 
-from ..values import library
+from ..values import is_trained, library
 from . import templates
 
 library.define(
@@ -23,7 +23,7 @@ def applies(x: Any, gain: Any, shift: Any, mean: Any, variance: Any, training: b
     operands, epsilon = (x, *vectors), rest[1]
     if training or mean is None or variance is None or not isinstance(epsilon, float) or x.dim() < 2:
         return False
-    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
+    if is_trained(operands):
         return False
     fits = templates.is_static(*vectors) and all(each.shape == x.shape[1:2] for each in vectors)
     return fits and all(each.dtype in templates.FLOATS and each.device == x.device for each in operands)

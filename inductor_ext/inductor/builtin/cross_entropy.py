@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..values import is_trained
 from . import templates
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ def applies(
     label_smoothing: float = 0.0,
 ) -> bool:
     plain = weight is None and label_smoothing == 0 and (x.dim(), target.dim(), target.dtype) == (2, 1, torch.int64)
-    trains = torch.is_grad_enabled() and x.requires_grad and x.dtype in templates.FLOATS
+    trains = is_trained(x) and x.dtype in templates.FLOATS
     return plain and trains and not torch.is_autocast_enabled() and statically_known_true(x.shape[1] >= _MANY_CLASSES)
 
 

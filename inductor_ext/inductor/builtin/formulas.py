@@ -12,15 +12,15 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .. import substitution
-from ..patterns import value_of
+from ..patterns import call_of, value_of
 from ..values import tensors_in
+from .templates import is_one
 
 _FILLS = {"ones": 1, "zeros": 0, "full": "fill_value", "scalar_tensor": "s"}
 _RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "alias", "detach")
@@ -38,12 +38,8 @@ def _number(value: Any) -> Any:
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
-def _is_one(size: Any) -> bool:
-    return statically_known_true(size == 1)
-
-
 def broadcast(tensor: torch.Tensor, index: Sequence[Any]) -> list[Any]:
-    return [0 if _is_one(n) else at for n, at in zip(tensor.shape, index[len(index) - tensor.dim() :], strict=True)]
+    return [0 if is_one(n) else at for n, at in zip(tensor.shape, index[len(index) - tensor.dim() :], strict=True)]
 
 
 class Formula(TorchDispatchMode):
@@ -62,9 +58,7 @@ class Formula(TorchDispatchMode):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), run)
             if example._version or any(id(each) not in self.makers for each in tensors_in((args, kwargs))):
                 return example
-            if node.op == "call_method":
-                return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-            return node.target(*args, **kwargs)
+            return call_of(node, args, kwargs)
 
         with substitution.untraced(value_of(node)), self:
             self.tensor = run(node)
@@ -125,15 +119,15 @@ class Formula(TorchDispatchMode):
     def _source(self, name: str, given: Mapping[str, Any], tensor: torch.Tensor, index: list[Any]) -> list[Any] | None:
         """Where a view or a gather finds an element."""
         if name in _RESHAPES and given["self"].dtype == tensor.dtype:
-            long = [(at, n) for at, n in zip(index, tensor.shape, strict=True) if not _is_one(n)]
-            sizes = [_number(n) for n in given["self"].shape if not _is_one(n)]
+            long = [(at, n) for at, n in zip(index, tensor.shape, strict=True) if not is_one(n)]
+            sizes = [_number(n) for n in given["self"].shape if not is_one(n)]
             is_same = sizes == [_number(n) for _, n in long]
-            return [0 if _is_one(n) else long.pop(0)[0] for n in given["self"].shape] if is_same else None
+            return [0 if is_one(n) else long.pop(0)[0] for n in given["self"].shape] if is_same else None
         if name == "expand":
             return broadcast(given["self"], index)
         if name == "repeat":
             axes = zip(given["self"].shape[::-1], given["repeats"][::-1], strict=False)
-            return broadcast(given["self"], index) if all(_is_one(n) or _is_one(times) for n, times in axes) else None
+            return broadcast(given["self"], index) if all(is_one(n) or is_one(times) for n, times in axes) else None
         if name == "slice" and self._compare("ge", start := _number(given["start"]) or 0):
             index[given["dim"]] = start + _number(given["step"]) * index[given["dim"]]
             return index
@@ -153,7 +147,7 @@ class Formula(TorchDispatchMode):
         def element(part: torch.Tensor, place: Any) -> Any:
             return self.at(part, [place if n == axis % len(index) else at for n, at in enumerate(index)])
 
-        if len(parts) != 2 or parts[0].dtype != parts[1].dtype or not _is_one(parts[0].shape[axis]):
+        if len(parts) != 2 or parts[0].dtype != parts[1].dtype or not is_one(parts[0].shape[axis]):
             return None
         first = element(parts[0], 0)
         return element(parts[1], index[axis] - 1) if first is not None and first == element(parts[1], -1) else None

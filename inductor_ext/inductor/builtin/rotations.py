@@ -34,12 +34,6 @@ def _is_product(node: Any) -> bool:
     return _is_complex(node) and name_of(node) == "mul" and not node.kwargs and all(map(_is_complex, node.args))
 
 
-def _is_move(node: Node) -> bool:
-    if not node.args or not _is_complex(node.args[0]):
-        return False
-    return (name_of(node) in _MOVES and not node.kwargs) or value_of(node) is value_of(node.args[0])
-
-
 def _pairs(real: torch.Tensor, imaginary: torch.Tensor, order: list[int]) -> torch.Tensor:
     """With its axes in that order in memory."""
     stacked = torch.stack([real.permute(order), imaginary.permute(order)], -1)
@@ -53,15 +47,16 @@ def _parts(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
     while after.op == "placeholder":
         after = after.next
     call = functools.partial(emit, after)
+    is_from_complex = node.args and _is_complex(node.args[0])
     if _is_product(node):
         (a, b), (c, d) = (_parts(each, known) for each in node.args)
         terms = [call(operator.mul, *pair) for pair in ((a, c), (b, d), (a, d), (b, c))]
         known[node] = [call(operator.sub, *terms[:2]), call(operator.add, *terms[2:])]
     elif name_of(node) == "polar" and len(node.args) == 2:
         known[node] = [call(operator.mul, node.args[0], call(each, node.args[1])) for each in (torch.cos, torch.sin)]
-    elif _is_move(node) and value_of(node) is value_of(node.args[0]):
+    elif is_from_complex and value_of(node) is value_of(node.args[0]):
         known[node] = _parts(node.args[0], known)
-    elif _is_move(node):
+    elif is_from_complex and name_of(node) in _MOVES and not node.kwargs:
         function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
         function = torch.Tensor.reshape if name_of(node) == "view" else function  # a part may lie otherwise
         known[node] = [call(function, each, *node.args[1:]) for each in _parts(node.args[0], known)]

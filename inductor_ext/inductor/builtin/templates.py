@@ -85,7 +85,7 @@ def reach(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
 
 
 def is_one(size: Any) -> bool:
-    return isinstance(size, int | sympy.Integer) and size == 1
+    return statically_known_true(size == 1)
 
 
 def allows_tf32(dtype: torch.dtype, operation: str) -> bool:

@@ -438,6 +438,20 @@ def test_odd_vocabulary_is_padded_forward_and_backward(make, monkeypatch):
     )
 
 
+@pytest.mark.gpu
+def test_a_huge_gradient_is_aligned_in_pieces(make, monkeypatch):
+    monkeypatch.setattr(alignment, "_PIECE_BYTES", 48 << 20)
+    x, w = (make(*shape, dtype=torch.bfloat16).requires_grad_() for shape in ((4096, 256), (16385, 256)))
+    fast, gradient = compiled(F.linear, options={"force_disable_caches": True}), make(4096, 16385, dtype=x.dtype)
+    for _ in range(2):
+        result = fast(x, w)
+        torch.cuda.reset_peak_memory_stats()
+        found = torch.autograd.grad(result, (x, w), gradient)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < gradient.nbytes * 0.7
+    for actual, exact in zip(found, (gradient.float() @ w.float(), gradient.float().t() @ x.float()), strict=True):
+        assert (actual - exact).norm() < 1.2 * (exact.bfloat16() - exact).norm()
+
+
 def test_built_ins_are_ordered_and_switched_like_any_override(make):
     x = make(4, 16)
 

@@ -50,7 +50,7 @@ class Interceptor(CustomGraphPass):
         self.before = before  # the user's own joint pass
         self.eager = eager  # on real tensors, with no trace
         self.tracing = True
-        self.node: Node | None = None  # the one whose override is being chosen, once the graph is whole
+        self.node: Node | None = None  # the one that an override is being found for, once the graph is whole
         self.busy: list[Any] = []  # the ops whose overrides are being traced
 
     def uuid(self) -> Any:
@@ -168,10 +168,10 @@ class Interceptor(CustomGraphPass):
             winner, decision = self.selector.choose(
                 node.target, args, kwargs, source_line(node.meta.get("stack_trace"))
             )
-        self.node = None
         self.selector.note(decision)
         if winner is not OWN_LOWERING:
             replace(node, lambda *args, **kwargs: self.substitute(winner, node.target, args, kwargs))
+        self.node = None
 
 
 def _has_kernel(op: Any, key: Any) -> bool:

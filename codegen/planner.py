@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import program as p
-from .expr import Expr, apply, maximum, round_up
+from .expr import Expr, apply
 from .lifetimes import Lifetime, lifetimes, private_buffers, prologue_length, typical
+from .packing import packed
 from .regions import is_host_bound, with_regions
 
-ALIGNMENT = 256  # cuBLAS and cuDNN choose slower kernels below this
-REPLAY_ARENA_LIMIT = 64 << 20  # the GPU bounds a graph that needs more, so it takes plain launches
+REPLAY_ARENA_LIMIT = 64 << 20  # what replay may hold between calls, or add to the peak of one
 _BULKY = 8 << 20
 _HUGE = 128 << 20
 SMALL_ARENA = 1 << 20  # always worth one allocation, whatever it adds to the peak
@@ -22,7 +22,7 @@ SMALL_ARENA = 1 << 20  # always worth one allocation, whatever it adds to the pe
 
 @dataclass(frozen=True)
 class Block:
-    """One allocation. A `scratch` block is the arena that recordings use, which stays at one address."""
+    """One allocation. A call that replays takes one `scratch` block, which stays at one address."""
 
     name: str
     device: int
@@ -45,17 +45,17 @@ class Plan:
 
 def plan(program: p.Program, *, replay: bool) -> tuple[Plan, ...]:
     """A plan that replays where that pays, and one with plain launches unless the first serves every call."""
-    first = _replaying(program, math.inf) if replay else None
+    recorded = with_regions(program) if replay else None
+    first = _Planner(recorded).for_replay() if recorded else None
     if first and not typical(program, first.condition) and is_host_bound(program):
-        first = _replaying(program, _BULKY)  # a few large buffers, such as logits, should not cost the rest its replay
+        # A few large buffers, such as logits, should not cost the rest its replay.
+        around = with_regions(program, _BULKY)
+        first = _Planner(around, _BULKY).for_replay() if around else first
+    if recorded and first and first.condition == 0 and not program.trains:
+        first = _Planner(recorded).for_large_replay()
     if first and first.condition != 0:
         return (first,) if first.condition == 1 else (first, _Planner(program).plain())
     return (_Planner(program).plain(),)
-
-
-def _replaying(program: p.Program, largest: float) -> Plan | None:
-    recorded = with_regions(program, largest)
-    return _Planner(recorded, largest).for_replay() if recorded else None
 
 
 class _Planner:
@@ -72,18 +72,42 @@ class _Planner:
 
     def for_replay(self) -> Plan:
         (device,) = self.program.gpus
-        arena = self._place_in_arena(device, self._cells(self._private_on(device)), scratch=True)
+        arena = self._place_in_arena(device, *self._packed(self._private_on(device)), scratch=True)
         return dataclasses.replace(self._finish(), condition=apply("le", arena.nbytes, REPLAY_ARENA_LIMIT))
+
+    def for_large_replay(self) -> Plan | None:
+        """An arena too large to keep is taken for each call. Its address is part of what a recording is found by.
+
+        Where a large result follows the last region, the arena is given back before it. None if the peak would still rise
+        by much.
+        """
+        (device,) = self.program.gpus
+        steps = self.program.steps
+        regions = [step for step in steps if isinstance(step, p.Region)]
+        after = list(itertools.takewhile(lambda step: step is not regions[-1], reversed(steps)))
+
+        def ending_at(end: int) -> tuple[int, dict[str, Expr], Expr]:
+            inside = [name for name in self._private_on(device) if self.lives[name].last < end]
+            offsets, nbytes = self._packed(inside)
+            rest = self._usage(device, self.lives.keys() - set(inside))
+            return max(typical(self.program, nbytes) + max(rest[:end]), *rest), offsets, nbytes
+
+        peak, offsets, nbytes = min(map(ending_at, (self.length, self.length - 1 - len(after))), key=lambda x: x[0])
+        pooled = [name for region in regions for step in region.steps for name in p.bound_by(step)]
+        if max(peak - max(self._usage(device, self.lives)), *self._usage(device, pooled)) > REPLAY_ARENA_LIMIT:
+            return None
+        self._place_in_arena(device, offsets, nbytes)
+        self.blocks["lane"] = Block("lane", device, 0, scratch=True)
+        return self._finish()
 
     def plain(self) -> Plan:
         for device in sorted({self.program.storages[name].device for name in self.private}):
             private = self._private_on(device)
-            cells = self._cells(private)
-            arena = sum(self.sizes[cell[0]] for cell in cells)
+            offsets, nbytes = self._packed(private)
             usage = self._usage(device, self.lives)
             rest = self._usage(device, self.lives.keys() - set(private))
-            if arena + max(rest) <= max(usage) * 1.03 + SMALL_ARENA:
-                self._place_in_arena(device, cells)
+            if typical(self.program, nbytes) + max(rest) <= max(usage) * 1.03 + SMALL_ARENA:
+                self._place_in_arena(device, offsets, nbytes)
             else:
                 self._place_in_stages(device, private, usage)
         return self._finish()
@@ -101,28 +125,16 @@ class _Planner:
                 change[self.lives[name].last + 1] -= self.sizes[name]
         return list(itertools.accumulate(change))
 
-    def _cells(self, names: list[str]) -> list[list[str]]:
-        """Groups of buffers that are never alive together, each led by its largest."""
-        cells: list[list[str]] = []
-        busy: list[int] = []  # for each cell, a bit for each step
-        for name in sorted(names, key=lambda name: -self.sizes[name]):
-            first, last = self.lives[name]
-            steps = (2 << last) - (1 << first)
-            index = next((index for index, taken in enumerate(busy) if not taken & steps), len(cells))
-            if index == len(cells):
-                cells.append([])
-                busy.append(0)
-            cells[index].append(name)
-            busy[index] |= steps
-        return cells
+    def _packed(self, names: list[str]) -> tuple[dict[str, Expr], Expr]:
+        largest_first = sorted(names, key=lambda name: -self.sizes[name])
+        return packed({name: (self.program.storages[name].nbytes, self.lives[name]) for name in largest_first})
 
-    def _place_in_arena(self, device: int, cells: list[list[str]], *, scratch: bool = False) -> Block:
+    def _place_in_arena(
+        self, device: int, offsets: Mapping[str, Expr], nbytes: Expr, *, scratch: bool = False
+    ) -> Block:
         name = "arena" if device == p.CPU else f"arena{device}"
-        end: Expr = 0
-        for cell in cells:
-            self.places.update(dict.fromkeys(cell, Place(name, end)))
-            end += round_up(maximum(self.program.storages[each].nbytes for each in cell), ALIGNMENT)
-        self.blocks[name] = Block(name, device, end, scratch)
+        self.places.update({each: Place(name, offset) for each, offset in offsets.items()})
+        self.blocks[name] = Block(name, device, nbytes, scratch)
         return self.blocks[name]
 
     def _place_in_stages(self, device: int, names: list[str], usage: list[int]) -> None:

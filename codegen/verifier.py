@@ -132,11 +132,12 @@ def _verify_holds(plan: Plan, steps: tuple[p.Step, ...], held: set[str]) -> set[
 
 def _verify_region(plan: Plan, region: p.Region) -> None:
     made = {name for step in region.steps for name in p.bound_by(step)}
+    returned = {view.storage for view in p.views_in(plan.program.outputs)}
     for step in region.steps:
         if is_library_op(step):
             for view in p.views_in(step):
-                block = plan.blocks.get(_holder(plan, view.storage))
-                stays = view.storage in made or plan.program.storages[view.storage].stable or (block and block.scratch)
+                is_own = view.storage in plan.places and view.storage not in returned
+                stays = is_own or view.storage in made or plan.program.storages[view.storage].stable
                 _require(
                     stays or plan.program.trains,
                     f"a recorded library op uses {view.storage}, which moves between calls",

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from inductor_ext import codegen
 from inductor_ext.codegen import abreast, cpp, expr, planner, serialize, text, verifier
 from inductor_ext.codegen import program as p
+from inductor_ext.codegen.lifetimes import Lifetime
+from inductor_ext.codegen.packing import packed
 from inductor_ext.wrappers import build
 from inductor_ext.wrappers.cache import Cache
 
@@ -111,11 +113,28 @@ def test_plain_data_round_trip():
     assert codegen.generate(restored, replay=True) == codegen.generate(program, replay=True)
 
 
-def test_a_large_graph_is_not_replayed_and_a_dynamic_one_decides_per_call():
+def test_a_large_graph_takes_its_arena_for_each_call_and_gives_it_back_before_a_large_result():
+    steps, sizes, _ = chain(3 << 20, 3 << 20, 3 << 20, 3 << 20, 3 << 20, 4)
+    steps += [p.Declare("y"), programs.mm("b5", "y", 1 << 23)]
+    (plan,) = planner.plan(programs.program(steps, sizes | {"y": 1 << 23, "b5": 1 << 19}, ["y"]), replay=True)
+    order = [step for step in plan.program.steps if isinstance(step, p.Allocate | p.Release | p.Region)]
+    assert order.index(p.Release("arena0")) < order.index(p.Allocate("y"))
+    assert any(isinstance(step, p.Region) for step in order)
+    assert {name: block.nbytes for name, block in plan.blocks.items() if block.scratch} == {"lane": 0}
+
+
+def test_small_buffers_share_the_place_of_a_large_one():
+    lives = {"large": (1024, (0, 1)), "across": (256, (1, 2)), "first": (512, (2, 3)), "second": (300, (3, 4))}
+    offsets, nbytes = packed({name: (size, Lifetime(*life)) for name, (size, life) in lives.items()})
+    assert (offsets, nbytes) == ({"large": 0, "across": 1024, "first": 0, "second": 512}, 1280)
+
+
+def test_a_graph_is_not_replayed_at_a_high_cost_in_memory_and_a_dynamic_one_decides_per_call():
     def regions(plan):
         return sum(isinstance(step, p.Region) for step in plan.program.steps)
 
-    assert [*map(regions, planner.plan(programs.layer(1 << 22), replay=True))] == [0]
+    wasteful = programs.program(*chain(1 << 23, 4, 4, 1 << 23))
+    assert [*map(regions, planner.plan(wasteful, replay=True))] == [0]
     small, large = planner.plan(programs.layer(ROWS), replay=True)
     assert (regions(small), regions(large)) == (1, 0)
     assert [expr.evaluate(small.condition, {ROWS: rows}) for rows in (4, 1 << 22)] == [1, 0]
@@ -179,9 +198,9 @@ def test_verifier_rejects_plans():
     (plan,) = planner.plan(programs.layer(ROWS), replay=False)
     verifier.verify_plan(plan)
     # Right for the typical size, and wrong for a larger one.
-    packed = {**plan.places, "a": planner.Place("arena0", 0), "b": planner.Place("arena0", 128)}
+    crowded = {**plan.places, "a": planner.Place("arena0", 0), "b": planner.Place("arena0", 128)}
     with pytest.raises(verifier.InvalidProgram, match="b overlaps a while both are alive"):
-        verifier.verify_plan(dataclasses.replace(plan, places=packed))
+        verifier.verify_plan(dataclasses.replace(plan, places=crowded))
 
     def with_steps(steps):
         return dataclasses.replace(plan, program=dataclasses.replace(plan.program, steps=tuple(steps)))
@@ -195,10 +214,11 @@ def test_verifier_rejects_plans():
 @seeded
 @given(st.data(), st.booleans(), st.sampled_from(["inference", "backward"]))
 def test_any_schedule_gets_a_valid_plan(data, replay, kind):
-    sizes, steps = {"x": ROWS}, []
+    varying = data.draw(st.sampled_from([[], [ROWS, ROWS * ROWS]]))
+    sizes, steps = {"x": ROWS if varying else 4}, []
     for index in range(data.draw(st.integers(1, 14))):
         source, name = data.draw(st.sampled_from(list(sizes))), f"b{index}"
-        sizes[name] = data.draw(st.sampled_from([1, 40, 100_000, 400_000, 3_000_000, ROWS, ROWS * ROWS]))
+        sizes[name] = data.draw(st.sampled_from([1, 40, 100_000, 400_000, 3_000_000, *varying]))
         rows = expr.apply("min", sizes[source], sizes[name])
         opaque = p.Op("a::b", "", (programs.matrix(source, rows), programs.matrix(name, rows)))
         steps += [

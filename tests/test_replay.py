@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
+from inductor_ext.codegen import planner
 
 from .helpers import assert_close, compiled, counting, mlp
 
@@ -241,6 +242,21 @@ def test_training_replays_with_large_operands_wherever_they_lie():
         del found, expected
     assert_close(*zip(*kept, strict=True))
     assert (counts["replays"], counts["ops"], counts["failed_recordings"]) == (2, 0, 0)
+
+
+def test_an_arena_too_large_to_keep_replays_wherever_it_lies(accelerator, monkeypatch):
+    monkeypatch.setattr(planner, "REPLAY_ARENA_LIMIT", 4096)
+    model = mlp(accelerator)
+    fast, held = compiled(model, options={"force_disable_caches": True}), []
+    with counting() as counts:
+        for step in range(24):
+            x = torch.randn(32, 32, device=accelerator)
+            assert_close(fast(x), model(x))
+            if step % 8 == 7:  # these take the arena's place
+                held += [torch.zeros(size, device=accelerator) for size in (1024, 2048, 3072) * 4]
+    assert not any(each.any() for each in held)
+    assert counts["failed_recordings"] == 0
+    assert counts["replays"] > (0 if accelerator == "cpu" else 8)  # malloc seldom gives an address twice
 
 
 def test_python_op_runs_between_recordings(accelerator):

@@ -32,7 +32,7 @@ def _replay(program: p.Program, plan: Plan, enabled: bool) -> str:
     if not enabled:
         return "no, cuda_graphs is off"
     if with_regions(program):
-        return f"no, its arena is over {REPLAY_ARENA_LIMIT >> 20} MB, so the GPU bounds it"
+        return f"no, it would take over {REPLAY_ARENA_LIMIT >> 20} MB more"
     return "no, it has no run of launches long enough to gain"
 
 

@@ -15,7 +15,7 @@ from .. import codegen, progress, status
 from ..codegen import expr
 from ..codegen import program as p
 from ..codegen.dtypes import DTYPES
-from ..codegen.planner import ALIGNMENT
+from ..codegen.packing import ALIGNMENT
 from ..wrappers import build
 from . import workers
 from .artifact import Artifact

@@ -162,10 +162,7 @@ def attend(q: Any, k: Any, v: Any, *settings: Any, saves: bool = False) -> tuple
         body,
         grid=(batch * kv_heads, templates.tiles_of(group * queries, tile.rows), tile.splits),
         tiles=[each for each, _ in ladder],
-        rungs=[
-            templates.Rung(most, ("_grid_0", templates.fewer(1, tile, each), 1), each.warps, each.stages)
-            for each, most in ladder
-        ],
+        rungs=[(most, ("_grid_0", templates.fewer(1, tile, each), 1)) for each, most in ladder],
         width=str(widths[1]),
     )
     if tile.splits == 1:

@@ -271,12 +271,7 @@ def finish(
     """
     device, dtype, (first, _) = inputs["X"].get_device(), inputs["X"].get_dtype(), ladder[0]
     rungs = [
-        templates.Rung(
-            most // first.rows * column_tiles(first),
-            (templates.fewer(0, first, tile), column_tiles(tile), 1),
-            tile.warps,
-            tile.stages,
-        )
+        (most // first.rows * column_tiles(first), (templates.fewer(0, first, tile), column_tiles(tile), 1))
         for tile, most in ladder
     ]
     grid = templates.tiles_of(size[0], first.rows), column_tiles(first), first.splits

@@ -180,14 +180,14 @@ def launch(
     indices: Sequence[str],
     grid: Sequence[Any],
     tiles: Sequence[Tile],
-    rungs: Sequence[Rung] = (),
+    rungs: Sequence[tuple[int, tuple[Any, ...]]] = (),
     columns: str = "",
     width: str = "BN",
 ) -> Any:
     """`body` has its tile's sizes as BM and BN. It must define `result`, the mask `inside`, and `indices` in `layout`.
 
     It may write the inputs whose names start with OUT. If an expression for the tile's `columns` is given, their
-    operands load before the body.
+    operands load before the body. With several `tiles`, `rungs` has each one's `most` and `grid`.
     """
     for each in (layout, *(node.get_layout() for node in inputs.values())):
         if not sympy.sympify(extent := each.storage_size()).is_number:
@@ -208,8 +208,10 @@ def launch(
         module=module,
         functions=imported,
     )
+    if len(tiles) > 1:
+        source += f"LADDER = {[(*rung, tile.warps, tile.stages) for rung, tile in zip(rungs, tiles, strict=True)]}\n"
     with shortcuts.untimed_templates():
-        choice = _template(source + f"LADDER = {[tuple(each) for each in rungs]}\n" * (len(rungs) > 1)).generate(
+        choice = _template(source).generate(
             tuple(inputs.values()),
             layout,
             num_stages=tiles[0].stages,

@@ -452,6 +452,15 @@ def test_a_huge_gradient_is_aligned_in_pieces(make, monkeypatch):
         assert (actual - exact).norm() < 1.2 * (exact.bfloat16() - exact).norm()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_long_softmax(make, dtype):
+    x = make(7, 5003, dtype=dtype) * 9
+    x[1], x[2, :4100], x[3, 77], x[4, 4000], x[5] = -math.inf, -math.inf, math.inf, math.nan, 3.0
+    options = {"split_reductions": False, "triton.persistent_reductions": False}
+    tolerance = 1e-6 if dtype == torch.float32 else None
+    verify(lambda x: (x.log_softmax(1), x.logsumexp(1)), x, uses="", tolerance=tolerance, options=options)
+
+
 def test_built_ins_are_ordered_and_switched_like_any_override(make):
     x = make(4, 16)
 

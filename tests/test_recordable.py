@@ -19,6 +19,12 @@ def experts(x):
     return torch._grouped_mm(rows, rows.view(2, 48, 16).mT, ends).float()
 
 
+def four_bits(x):
+    weight = (x.flatten()[:256].view(2, 4, 32, 1) * 1e4).int()
+    scales = x.flatten()[:128].view(4, 16, 2).bfloat16() / 64
+    return aten._weight_int4pack_mm(x.view(12, 128).bfloat16(), weight, 32, scales).float()
+
+
 # Of a [2, 3, 16, 16] tensor. The first few also run on the simulated GPU.
 CALLS = {
     "topk": lambda x: x.topk(3).values,
@@ -29,6 +35,13 @@ CALLS = {
     "kthvalue": lambda x: x.kthvalue(2).values,
     "scans": lambda x: x.cummax(1).values + x.cummin(2).values + x.logcumsumexp(3),
     "embedding_bag": lambda x: F.embedding_bag(x[0, 0, :, :4].argsort(0), x[1, 1]),
+    "embedding_bag_for_training": lambda x: aten._embedding_bag(
+        x[1, 1], x[0, 0, 0].argsort(), torch.arange(0, 16, 4, device=x.device)
+    )[0],
+    "int8_weights": lambda x: aten._weight_int8pack_mm(
+        x.view(48, 32), (x[0].view(24, 32) * 9).char(), x.view(-1)[:24] / 99
+    ),
+    "int4_weights": four_bits,
     "addbmm": lambda x: torch.addbmm(x[0, 0], x[0], x[1]),
     "cdist": gradient_of(lambda x: torch.cdist(x[0], x[1], 1)),
     "weight_norm": gradient_of(lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous())),

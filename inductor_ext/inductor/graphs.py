@@ -21,7 +21,7 @@ from ..errors import FallbackError
 from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
-from . import blocks, builtin, calling, cpu_kernels, lowering, repairs, summary, workers, wrapper
+from . import blocks, builtin, calling, cpu_kernels, lowering, repairs, sources, summary, workers, wrapper
 from .artifact import Artifact, Code
 from .builtin import rewrites, templates
 from .lowering import Signature
@@ -73,9 +73,9 @@ class GraphCompiler:
         self, graph: GraphModule, inputs: Sequence[Any], kwargs: Mapping[str, Any], small: bool, **handling: Any
     ) -> Any:
         rewrites.fuse(graph, self.selector)
-        dependent, strict = self.selector.is_on(builtin.DEPENDENT_LAUNCH), self.selector.state.options.strict
+        edits = sources.Edits(*map(self.selector.is_on, (builtin.DEPENDENT_LAUNCH, builtin.ONLINE_SOFTMAX)))
         with (
-            wrapper.installed(wrapper.Handling(strict=strict, dependent_launch=dependent, **handling)),
+            wrapper.installed(wrapper.Handling(strict=self.selector.state.options.strict, edits=edits, **handling)),
             repairs.applied(),
             rewrites.scheduled(small, self.selector),
         ):

@@ -1,4 +1,4 @@
-"""Edits the source of a Triton kernel that Inductor has written, for the ways in which only our wrapper launches it."""
+"""Edits the source of a Triton kernel that Inductor has written, mostly for how our wrapper launches it."""
 
 import ast
 import re
@@ -7,6 +7,12 @@ from typing import NamedTuple
 from ..codegen.abreast import BESIDE
 
 RUNG = "RUNG"  # see builtin.templates.Rung
+_COMBINE = re.compile(r"triton_helpers\.online_softmax_combine\(\s*(\w+, \w+, \w+), (?:True|False)\s*\)")
+
+
+class Edits(NamedTuple):
+    dependent_launch: bool
+    online_softmax: bool
 
 
 class Source(NamedTuple):
@@ -19,12 +25,19 @@ class Source(NamedTuple):
         return bool(re.fullmatch(r"in_ptr\d+|arg_(?!OUT)\w+" if self.is_builtin else r"in_ptr\d+", parameter))
 
 
-def edited(text: str, name: str, *, dependent_launch: bool) -> Source:
+def _with_one_exponential(text: str) -> str:
+    """Where a torch release takes two for each element, its arithmetic bounds a long softmax."""
+    text, count = _COMBINE.subn(r"running_softmax(\1)", text)
+    return text + "\nfrom inductor_ext.kernels.common import running_softmax\n" * bool(count)
+
+
+def edited(text: str, name: str, edits: Edits) -> Source:
     """A built-in kernel has its own wait, and a global that stands for each parameter until it is added here."""
     is_builtin = "from inductor_ext.kernels" in text
     head, found, _ = text.partition(f"\ndef {name}(")
     if not found or "custom_kernel=True" in head or "launch_cooperative_grid': True" in head:
         return Source(text, {}, False, False)
+    text, dependent_launch = _with_one_exponential(text) if edits.online_softmax else text, edits.dependent_launch
     added = {RUNG: "constexpr"} if is_builtin and "\nLADDER = " in text else {}
     if not (added or dependent_launch):
         return Source(text, {}, False, is_builtin)

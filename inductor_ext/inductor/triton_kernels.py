@@ -86,12 +86,13 @@ def column_sums(target: p.View, source: p.View, builder: Builder) -> p.Launch:
 class TritonKernel:
     """Starts compiling when it is defined, and settles on one configuration by rule or by timing."""
 
-    def __init__(self, name: str, function_name: str, source: str, dependent_launch: bool) -> None:
+    def __init__(self, name: str, function_name: str, source: str, edits: sources.Edits) -> None:
         self.name = name
         compile_tasks._set_triton_ptxas_path()
         getattr(compile_tasks, "_set_triton_libdevice_path", lambda: None)()
         is_hopper = templates.machine(V.graph.get_current_device_or_throw()).hopper
-        self.source = sources.edited(source, function_name, dependent_launch=dependent_launch and is_hopper)
+        edits = edits._replace(dependent_launch=edits.dependent_launch and is_hopper)
+        self.source = sources.edited(source, function_name, edits)
         self.key = digest(self.source.text)
         path = workers.cache().text(f"kernel_{self.key}.py", self.source.text)
         module = compile_tasks._reload_python_module(self.key, str(path), set_sys_modules=False)

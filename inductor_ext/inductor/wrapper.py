@@ -17,7 +17,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPython
 from torch._inductor.virtualized import V
 
 from ..errors import FallbackError, FallbackReason
-from . import cpu_kernels
+from . import cpu_kernels, sources
 from .schedule import MixOrderFinish, Schedule, ZeroFill
 
 
@@ -25,7 +25,7 @@ from .schedule import MixOrderFinish, Schedule, ZeroFill
 class Handling:
     finish: Callable[[Schedule], Any]  # returns what the graph is compiled to, or raises FallbackError
     strict: bool
-    dependent_launch: bool
+    edits: sources.Edits
     prefix: str = ""  # of the kernels' names
 
 
@@ -84,7 +84,7 @@ class _Recorder(PythonWrapperCodegen):
                 raise FallbackError(FallbackReason.KERNEL, f"{kernel_name} is a Triton kernel for {device_str}")
             from .triton_kernels import TritonKernel
 
-            return TritonKernel(handling.prefix + kernel_name, function_name, source, handling.dependent_launch)
+            return TritonKernel(handling.prefix + kernel_name, function_name, source, handling.edits)
 
         def cpp_pybinding(argument_types: list[str], source: str) -> Any:
             return cpu_kernels.describe(handling.prefix + kernel_name, argument_types, source)

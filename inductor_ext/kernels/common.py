@@ -1,4 +1,4 @@
-"""What the kernels share: programmatic dependent launch, prefetch and the matrix product."""
+"""What the kernels share: programmatic dependent launch, prefetch, softmax and the matrix product."""
 
 import triton
 import triton.language as tl
@@ -49,6 +49,13 @@ def prefetch(memory: tl.tensor, BYTES: tl.constexpr, part: tl.tensor, parts: tl.
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def running_softmax(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """The greatest value so far, and the sum of exp(value - greatest), after one more value."""
+    ratio = tl.where(x == top, 1.0, tl.exp(-tl.abs(x - top)))
+    return tl.maximum(top, x, tl.PropagateNan.ALL), tl.where(x > top, total * ratio + 1.0, total + ratio)
 
 
 @triton.jit

@@ -68,6 +68,7 @@ FUSIONS = {
     _rewrite("inverse_root", aten.sqrt.default): (_imported("epilogues.inverse_roots"), [aten.sqrt.default]),
 }
 DEPENDENT_LAUNCH = _switch("dependent_launch")
+ONLINE_SOFTMAX = _switch("online_softmax")
 SIDE_BY_SIDE = _switch("side_by_side")
 COMBINED_LAUNCH = _switch("combined_launch")
 REPEATED_BLOCKS = _switch("repeated_blocks")
@@ -104,6 +105,7 @@ OVERRIDES = (
     *ATTENTION,
     *FUSIONS,
     DEPENDENT_LAUNCH,
+    ONLINE_SOFTMAX,
     SIDE_BY_SIDE,
     COMBINED_LAUNCH,
     REPEATED_BLOCKS,

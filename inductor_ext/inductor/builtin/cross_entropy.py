@@ -1,5 +1,6 @@
 """Cross-entropy over many classes. Its gradient is pointwise, where torch's sums a one-hot row first."""
 
+import math
 from typing import Any
 
 import torch
@@ -58,4 +59,4 @@ def backward(
     (shifted, log_total), counted = _terms(x), target != ignore_index
     share = torch.where(counted, gradient.float() / (counted.sum() if reduction == _MEAN else 1), 0)
     chosen = torch.arange(x.shape[1], device=x.device, dtype=torch.int32) == target.int()[:, None]
-    return (((shifted - log_total).exp() - chosen.float()) * share[:, None]).to(x.dtype)
+    return ((((shifted - log_total) * math.log2(math.e)).exp2() - chosen.float()) * share[:, None]).to(x.dtype)

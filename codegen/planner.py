@@ -78,8 +78,8 @@ class _Planner:
     def for_large_replay(self) -> Plan | None:
         """An arena too large to keep is taken for each call. Its address is part of what a recording is found by.
 
-        Where a large result follows the last region, the arena is given back before it. None if the peak would still rise
-        by much.
+        Where a large result follows the last region, the arena is given back before it. None if the peak would still
+        rise by much.
         """
         (device,) = self.program.gpus
         steps = self.program.steps

@@ -180,6 +180,14 @@ def t5_encoder(setting: Setting) -> Case:
     return Case(Field(model, "last_hidden_state"), lambda: setting.tokens(1, 77))
 
 
+def mpnet(setting: Setting, batch: int, length: int) -> Case:
+    """It spells its attention out."""
+    from transformers import MPNetConfig, MPNetModel
+
+    model = setting.make(lambda: MPNetModel(MPNetConfig(num_hidden_layers=setting.depth(12))))
+    return Case(Field(model, "last_hidden_state"), lambda: setting.tokens(batch, length))
+
+
 def wav2vec2(setting: Setting) -> Case:
     from transformers import Wav2Vec2Config, Wav2Vec2Model
 
@@ -314,6 +322,8 @@ OTHERS: dict[str, Workload] = {
     "t5_encoder": _in(torch.float32, t5_encoder),
     "wav2vec2": _in(torch.float16, wav2vec2),
     "mixtral_decode": mixtral_decode,
+    "mpnet_b1": functools.partial(mpnet, batch=1, length=77),
+    "mpnet_b32": functools.partial(mpnet, batch=32, length=384),
 }
 TRAINING: dict[str, Workload] = {
     "bert_finetune": bert_finetune,

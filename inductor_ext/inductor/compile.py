@@ -31,7 +31,6 @@ from . import (
     cpu_kernels,
     delegation,
     keys,
-    patterns,
     repairs,
     repeats,
     shortcuts,
@@ -123,7 +122,6 @@ def _trace(
 ) -> Function:
     rewritten = copy_graph(graph)
     rewrites.simplify(rewritten, selector)
-    patterns.rewrite(rewritten, selector)
     interceptor = Interceptor(selector, patches.get("joint_custom_pre_pass", config.joint_custom_pre_pass))
     count = len(rewritten.graph.nodes)
     weights = repeats.outline(rewritten, sharing is Sharing.BLOCKS_AND_WEIGHTS) if sharing else {}

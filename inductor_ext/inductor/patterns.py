@@ -37,7 +37,9 @@ _SYNONYMS = {
     "concat": "cat",
 }
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
+CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift concat"
+_WRITING_OPERATORS = {"setitem", "delitem", *(f"i{name}" for name in _ARITHMETIC.split())}
 _PROPOSALS = 64
 
 
@@ -69,7 +71,7 @@ def _output_of(pattern: Callable[..., Any]) -> Node:
 def _uncast(node: Node) -> list[Node]:
     """The node, and what it is a cast of."""
     chain = [node]
-    while name_of(chain[-1]) in _CASTS and chain[-1].args and isinstance(chain[-1].args[0], Node):
+    while name_of(chain[-1]) in CASTS and chain[-1].args and isinstance(chain[-1].args[0], Node):
         chain.append(chain[-1].args[0])
     return chain
 
@@ -185,11 +187,8 @@ def has_effects(node: Node) -> bool:
     if node.op in ("placeholder", "get_attr") or node.target is operator.getitem:
         return False
     name = name_of(node)
-    in_place = (
-        name.endswith("_")
-        or name == "setitem"
-        or (getattr(node.target, "__module__", "") == "_operator" and name.startswith("i"))
-    )
+    is_operator = getattr(node.target, "__module__", "") == "_operator"
+    in_place = name in _WRITING_OPERATORS if is_operator else name.endswith("_") or name == "setitem"
     if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
         return bool(node.target._schema.is_mutable)
     is_op = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) or node.op == "call_module"
@@ -199,7 +198,7 @@ def has_effects(node: Node) -> bool:
         or is_op
         or flagged
         or value_of(node) is None
-        or any(value_of(node) is value_of(each) for each in node.all_input_nodes if name not in _CASTS)
+        or any(value_of(node) is value_of(each) for each in node.all_input_nodes if name not in CASTS)
     )
 
 

@@ -36,8 +36,9 @@ def _kernel(name: str, targets: tuple[Any, ...], function: str, cond: str, **mor
     return Override(f"{BUILTIN}_{name}", targets[0], _imported(function), **fields)
 
 
-def _rewrite(name: str, op: Any) -> Override:
-    return Override(f"{BUILTIN}_{name}", op, device=("cuda",), group=BUILTIN, targets=(op,), late=True, rewrite=True)
+def _rewrite(name: str, op: Any, **more: Any) -> Override:
+    fields = {"device": ("cuda",), "group": BUILTIN, "targets": (op,), "late": True, "rewrite": True, **more}
+    return Override(f"{BUILTIN}_{name}", op, **fields)
 
 
 def _switch(name: str) -> Override:
@@ -46,6 +47,8 @@ def _switch(name: str) -> Override:
 
 MASKS = _rewrite("attention_mask", SDPA)
 ROTATIONS = _rewrite("complex_product", aten.view_as_real.default)
+_SPELLING = "matmul bmm einsum softmax dropout add mul div tanh where masked_fill amax sub exp sum"
+SPELLED_ATTENTION = _rewrite("spelled_attention", aten.softmax.int, language="triton", hides=tuple(_SPELLING.split()))
 _ATTENDS = {"language": "triton", "late": False, "hides": ("_scaled_dot_product_",)}
 ATTENTION = (
     _kernel("attention", (SDPA,), "attention.compute", "attention.applies", **_ATTENDS),
@@ -102,6 +105,7 @@ OVERRIDES = (
     ),
     MASKS,
     ROTATIONS,
+    SPELLED_ATTENTION,
     *ATTENTION,
     *FUSIONS,
     DEPENDENT_LAUNCH,

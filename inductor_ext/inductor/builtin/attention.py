@@ -1,7 +1,9 @@
 """Attention's forward pass, where the queries are few."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -17,8 +19,10 @@ from . import templates
 
 aten = torch.ops.aten
 
+# The steps, each with its number, are those of `kernels.attention.changed`.
 library.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor",
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale,"
+    " str steps='', float[]? numbers=None, Tensor[]? operands=None) -> Tensor",
     tags=(torch.Tag.flexible_layout,),
 )
 OP = torch.ops.inductor_ext.attention.default
@@ -95,14 +99,29 @@ class Operands(NamedTuple):
     widths: tuple[int, int]  # of a key and of a value, in a tile
 
 
+def _like_scores(operand: Any, q: Any, k: Any) -> Any:
+    shape = [*templates.sizes(q)[:3], templates.sizes(k)[2]]
+    return templates.in_memory(lowerings[aten.expand](ir.TensorBox(templates.in_memory(operand)), shape))
+
+
+def _changes(steps: str, numbers: Sequence[float], names: Sequence[str]) -> str:
+    """The kernel's last arguments."""
+    places = itertools.count()
+    listed = (
+        f"({kind}, float('{number}'), {0 if kind in ('TIMES', 'TANH') else next(places)}), "
+        for kind, number in zip(steps.split(), numbers, strict=True)
+    )
+    pointers, layouts = "".join(f"{x}, " for x in names), "".join(f"({templates.strides(x)}), " for x in names)
+    return f"({''.join(listed)}), ({pointers}), ({layouts})"
+
+
 def operands(
     q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float, dropout: float = 0.0, seed: Any = None
 ) -> Operands:
     given = {"Q": q, "K": k, "V": v, "SEED": seed}
     inputs = {name: templates.in_memory(each) for name, each in given.items() if each is not None}
     if mask is not None:
-        shape = [*templates.sizes(q)[:3], templates.sizes(k)[2]]
-        inputs["MASK"] = templates.in_memory(lowerings[aten.expand](ir.TensorBox(templates.in_memory(mask)), shape))
+        inputs["MASK"] = _like_scores(mask, q, k)
     heads, d, kv_heads, dv = (int(node.get_size()[axis]) for node, axis in ((q, 1), (q, 3), (k, 1), (v, 3)))
     block_d, block_dv = (max(16, tiles.power_of_two(each)) for each in (d, dv))
     kind = 0 if mask is None else 1 if mask.get_dtype() == torch.bool else 2
@@ -122,9 +141,13 @@ def by_head(rows: Any, like: Any) -> Any:
     return lowerings[aten.permute](lowerings[aten.view](rows, [batch, places, heads, rows.get_size()[1]]), [0, 2, 1, 3])
 
 
-def attend(q: Any, k: Any, v: Any, *settings: Any, saves: bool = False) -> tuple[Any, Any]:
+def attend(
+    q: Any, k: Any, v: Any, *settings: Any, saves: bool = False, steps: str = "", numbers: Any = (), extra: Any = ()
+) -> tuple[Any, Any]:
     """The result. If it `saves` them, also each row's top score and weight, for which the keys stay whole."""
     inputs, arguments, widths = operands(q, k, v, *settings)
+    extra = {f"EXTRA{index}": _like_scores(each, q, k) for index, each in enumerate(extra)}
+    inputs |= extra
     (batch, _, queries, _), keys = templates.sizes(q), templates.sizes(k)[2]
     heads, d, kv_heads, dv = (int(node.get_size()[axis]) for node, axis in ((q, 1), (q, 3), (k, 1), (v, 3)))
     device, dtype, group = q.get_device(), q.get_dtype(), heads // kv_heads
@@ -141,7 +164,7 @@ def attend(q: Any, k: Any, v: Any, *settings: Any, saves: bool = False) -> tuple
     skip = "MASK" in inputs and typical_batch * kv_heads * typical_keys * (d + dv) * dtype.itemsize > _SKIP_BYTES
     body = [
         "result, top, weight, batch, query, head, column, real = "
-        f"attention_tile({arguments}, {skip and not saves}, {tile.splits})",
+        f"attention_tile({arguments}, {skip and not saves}, {tile.splits}, {_changes(steps, numbers, extra)})",
         f"inside = real & (column < {dv})",
         f"row = (batch * {templates.size('Q', 2)} + query) * {heads} + head",
     ]
@@ -157,7 +180,7 @@ def attend(q: Any, k: Any, v: Any, *settings: Any, saves: bool = False) -> tuple
     layout = ir.FixedLayout(device, dtype, [rows, dv])
     launch = functools.partial(
         templates.launch,
-        "attention.attention_tile",
+        "attention.attention_tile, TIMES, TANH, PLUS, FILL, KEEP",
         inputs,
         body,
         grid=(batch * kv_heads, templates.tiles_of(group * queries, tile.rows), tile.splits),
@@ -168,18 +191,24 @@ def attend(q: Any, k: Any, v: Any, *settings: Any, saves: bool = False) -> tuple
     if tile.splits == 1:
         return by_head(launch(layout, ("row", "column")), q), statistics
     totals = launch(ir.FixedLayout(device, torch.float32, [rows, tile.splits, dv]), ("row", "split", "column"))
-    joined = _joined(templates.in_memory(totals), inputs["OUT_STATISTICS"], layout, widths[1], machine.hopper)
+    joined = _joined(
+        templates.in_memory(totals), inputs["OUT_STATISTICS"], layout, widths[1], machine.hopper, not steps
+    )
     return by_head(joined, q), None
 
 
-register_lowering(OP, type_promotion_kind=None)(lambda *args: attend(*args)[0])
+@register_lowering(OP, type_promotion_kind=None)
+def _lower(
+    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float, steps: str = "", numbers: Any = (), extra: Any = ()
+) -> Any:
+    return attend(q, k, v, mask, causal, scale, steps=steps, numbers=numbers, extra=extra)[0]
 
 
-def _joined(totals: Any, statistics: Any, layout: Any, width: int, hopper: bool) -> Any:
+def _joined(totals: Any, statistics: Any, layout: Any, width: int, hopper: bool, zeros: bool) -> Any:
     rows, splits, dv = totals.get_size()
     body = [
         f"result, row, column, inside = join_splits(TOTALS, STATISTICS, {templates.size('TOTALS', 0)}, {dv}, {splits}, "
-        f"BM, {tiles.power_of_two(int(splits))}, BN, {hopper}, beside)"
+        f"BM, {tiles.power_of_two(int(splits))}, BN, {zeros}, {hopper}, beside)"
     ]
     inputs, tile = {"TOTALS": totals, "STATISTICS": statistics}, tiles.Tile(1, width, 1, warps=1)
     return templates.launch("attention.join_splits", inputs, body, layout, ("row", "column"), (rows, 1, 1), [tile])

@@ -96,9 +96,9 @@ class Formula(TorchDispatchMode):
         }
         if (fill := _FILLS.get(name.removeprefix("new_").removesuffix("_like"))) is not None:
             value = _number(given.get(fill, fill))
-            return _computed(lambda: torch.full((), value, dtype=tensor.dtype)) if _is_constant(value) else None
+            return computed(lambda: torch.full((), value, dtype=tensor.dtype)) if _is_constant(value) else None
         if name == "lift_fresh" and (constant := getattr(tensor, "constant", None)) is not None:
-            return _computed(lambda: constant) if constant.numel() == 1 else None
+            return computed(lambda: constant) if constant.numel() == 1 else None
         if name == "arange" and tensor.dtype in (torch.int32, torch.int64):
             start, step = (_number(given.get(each, usual)) for each, usual in (("start", 0), ("step", 1)))
             return _number(start + step * index[0]) if sympy.sympify(start + step).is_integer else None
@@ -180,7 +180,7 @@ class Formula(TorchDispatchMode):
             ]
             return op(*real, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs))
 
-        outcomes = {_computed(functools.partial(outcome, each)) for each in itertools.product(*choices)}
+        outcomes = {computed(functools.partial(outcome, each)) for each in itertools.product(*choices)}
         return outcomes.pop() if len(outcomes) == 1 and torch.Tag.nondeterministic_seeded not in op.tags else None
 
 
@@ -188,7 +188,7 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _computed(function: Callable[[], torch.Tensor]) -> Any:
+def computed(function: Callable[[], torch.Tensor]) -> Any:
     """By torch itself on the CPU, so with its rounding and its promotion of types."""
     with _disable_current_modes(), torch.device("cpu"):
         return function().item()

@@ -37,11 +37,11 @@ def _kind(mask: Node, queries: Any, keys: Any) -> str | None:
     return "causal" if is_causal and statically_known_true(queries == keys) else None
 
 
-def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
+def _source(node: Node, user: Node, harmless: Sequence[Node]) -> tuple[Node, int] | None:
     """What a key or value with repeated heads was made from, and the step between its distinct heads."""
     source = node.args[0] if node.args else None
     repeated, original = value_of(node), value_of(source)
-    if not isinstance(original, torch.Tensor) or repeated.dim() != 4 or not patterns.undisturbed(node, user):
+    if not isinstance(original, torch.Tensor) or repeated.dim() != 4 or not patterns.undisturbed(node, user, harmless):
         return None
     if (
         name_of(node) in ("reshape", "view", "flatten")
@@ -59,6 +59,16 @@ def _ungrouped(node: Node, user: Node) -> tuple[Node, int] | None:
             else None
         )
     return None
+
+
+def ungrouped(k: Node, v: Node, user: Node, harmless: Sequence[Node] = ()) -> tuple[Node, ...] | None:
+    """The keys and values from before their heads were repeated."""
+    first, second = (_source(each, user, harmless) for each in (k, v))
+    if not first or not second or first[1] != second[1]:
+        return None
+    return tuple(
+        patterns.emit(user, torch.select, x, 2, 0) if value_of(x).dim() == 5 else x for x, _ in (first, second)
+    )
 
 
 def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: Sequence[Override]) -> None:
@@ -101,11 +111,8 @@ def simplify(module: GraphModule, selector: Selector, entry: Override, kernels: 
             and templates.has_matrix_units(q)
             and "attention" not in templates.lacking.get()
         )
-        sources = [_ungrouped(given[name], node) for name in ("key", "value")]
-        if is_free and (ours or flash) and sources[0] and sources[1] and sources[0][1] == sources[1][1]:
-            for name, (source, _) in zip(("key", "value"), sources, strict=True):  # type: ignore[misc]
-                given[name] = patterns.emit(node, torch.select, source, 2, 0) if value_of(source).dim() == 5 else source
-            given["enable_gqa"] = True
+        if is_free and (ours or flash) and (pair := ungrouped(given["key"], given["value"], node)):
+            given.update(key=pair[0], value=pair[1], enable_gqa=True)
         if (
             mask is not None
             and not ours

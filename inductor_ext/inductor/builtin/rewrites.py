@@ -11,6 +11,7 @@ from ...codegen import program as p
 from ...codegen.abreast import side_by_side
 from ...overrides import selection
 from ...overrides.selection import Selector
+from .. import patterns
 from ..values import graphs_in
 from . import (
     ATTENTION,
@@ -20,6 +21,7 @@ from . import (
     MATMUL,
     ROTATIONS,
     SIDE_BY_SIDE,
+    SPELLED_ATTENTION,
     attention,
     attention_training,
     convolution,
@@ -28,14 +30,18 @@ from . import (
     masks,
     rotations,
     scheduling,
+    spelled_attention,
 )
 
 
 def simplify(graph: GraphModule, selector: Selector) -> None:
-    """On a Dynamo graph, before attention has chosen its kernel."""
+    """On a Dynamo graph, before attention has chosen its kernel. The user's patterns see it as it was spelled."""
     for module in graphs_in(graph):
         rotations.simplify(module, selector, ROTATIONS)
         masks.simplify(module, selector, MASKS, ATTENTION)
+    patterns.rewrite(graph, selector)
+    for module in graphs_in(graph):
+        spelled_attention.simplify(module, selector, SPELLED_ATTENTION)
 
 
 def fuse(graph: GraphModule, selector: Selector) -> None:

@@ -461,6 +461,32 @@ def test_a_long_softmax(make, dtype):
     verify(lambda x: (x.log_softmax(1), x.logsumexp(1)), x, uses="", tolerance=tolerance, options=options)
 
 
+def test_attention_reads_past_copies_and_scaling(make):
+    def function(q, k, v):
+        q, k, v = (each.view(2, 9, 4, 16).transpose(1, 2).contiguous() for each in (q * 0.3, k, v))
+        return F.scaled_dot_product_attention(q, k * 0.5, v, scale=1.0).transpose(1, 2).reshape(2, 9, 64)
+
+    assert launches(verify(function, *(make(2, 9, 64) for _ in range(3)), uses="attention attention_operands")) == 1
+
+
+def test_attention_reads_a_copy_before_its_source_is_written(make):
+    def function(q, cache):
+        old = cache.clone()
+        cache.index_copy_(2, torch.arange(9, device=q.device).flip(0), q)
+        return F.scaled_dot_product_attention(q, cache, old)
+
+    q, cache = make(1, 2, 9, 16), make(1, 2, 9, 16)
+    assert_close(compiled(function)(q, cache.clone()), function(q, cache))
+
+
+def test_a_scaling_that_is_shared_stays(make):
+    def function(x, y):
+        x, y = x * 0.3, y * 0.5
+        return F.scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(y.mT.mT, x, y)
+
+    verify(function, make(1, 2, 9, 16), make(1, 2, 9, 16), uses="attention")
+
+
 def test_built_ins_are_ordered_and_switched_like_any_override(make):
     x = make(4, 16)
 

@@ -156,7 +156,7 @@ class Driver:
 
     @staticmethod
     def count_parameters(compiled):
-        return compiled.image.count(b"\x04\x17\x0c\x00")  # the attribute EIATTR_KPARAM_INFO
+        return compiled.image.count(b"\x04\x17\x0c\x00" + bytes(4))  # the attribute EIATTR_KPARAM_INFO
 
     def _launch(self, handle, size, arguments):
         function = self.objects[handle]

@@ -19,7 +19,13 @@ library.define(
     " Tensor? gain=None, Tensor? shift=None, Tensor[]? ahead=None) -> Tensor",
     tags=(torch.Tag.flexible_layout,),
 )
-MATMUL = torch.ops.inductor_ext.matmul.default
+# The steps, each with its number, are those of `kernels.attention.changed`.
+library.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale,"
+    " str steps='', float[]? numbers=None, Tensor[]? operands=None) -> Tensor",
+    tags=(torch.Tag.flexible_layout,),
+)
+MATMUL, ATTEND = torch.ops.inductor_ext.matmul.default, torch.ops.inductor_ext.attention.default
 SDPA = aten.scaled_dot_product_attention.default
 _MATMULS = (aten.mm.default, aten.addmm.default)
 _LOSS = (aten.cross_entropy_loss.default,)
@@ -63,6 +69,7 @@ ATTENTION = (
 )
 # Each with its function, and the ops that a graph must have for it to apply.
 FUSIONS = {
+    _rewrite("attention_operands", ATTEND): (_imported("fusion.attention_operands"), [ATTEND]),
     _rewrite("gated_matmul", MATMUL): (_imported("fusion.gates"), [MATMUL]),
     _rewrite("sibling_matmuls", MATMUL): (_imported("fusion.siblings"), [MATMUL]),
     _rewrite("norm_matvec", MATMUL): (_imported("fusion.norms"), [MATMUL]),

@@ -15,17 +15,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels import tiles
 from ..values import is_trained, library, typical
+from . import ATTEND as OP
 from . import templates
 
 aten = torch.ops.aten
-
-# The steps, each with its number, are those of `kernels.attention.changed`.
-library.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale,"
-    " str steps='', float[]? numbers=None, Tensor[]? operands=None) -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
-)
-OP = torch.ops.inductor_ext.attention.default
 
 _SMALL_FLOPS = 2e9
 _SMALL_FLOAT32_FLOPS = 2e8

@@ -1,4 +1,4 @@
-"""Folds a gate, sibling products, a norm and a prefetch into the built-in matmul.
+"""Folds a gate, sibling products, a norm and a prefetch into the built-in matmul, and copies into attention.
 
 Each function yields the nodes that it made or changed.
 """
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from ..schedule import source_line
 from . import attention, matmul, templates
@@ -298,6 +299,33 @@ def norms(graph: Graph) -> Iterator[Node]:
                 norm["x"] = _emit(graph, node, aten.reshape.default, norm["x"], list(shape))
             given |= norm
             node.args, node.kwargs = tuple(given.pop(name) for name in ("x", "weights", "biases", "tf32")), given
+            yield node
+
+
+def _unscaled(node: Node) -> float:
+    """Takes a product with a number out of a chain of views and copies that has one user, and returns the number."""
+    if len(node.users) > 1 or not node.args or not isinstance(source := node.args[0], Node):
+        return 1.0
+    if node.target is aten.mul.Tensor and isinstance(number := node.args[1], float) and 2**-16 <= number <= 2**16:
+        if _value(source).dtype == _value(node).dtype and str(_value(source).stride()) == str(_value(node).stride()):
+            node.replace_all_uses_with(source)
+            return number
+    return _unscaled(source) if node.target in (*_RESHAPES, aten.permute.default) else 1.0
+
+
+def _uncopied(node: Node) -> Node:
+    source = node.args[0] if node.target is aten.clone.default else None
+    is_usable = source and templates.is_one(_value(source).stride(-1)) and templates.is_addressable(_value(source))
+    return _uncopied(source) if source and is_usable else node
+
+
+def attention_operands(graph: Graph) -> Iterator[Node]:
+    """The kernel reads any layout of whole rows, and scales the scores in any case."""
+    for node in graph.find_nodes(op="call_function", target=attention.OP):
+        before, used = node.args, tree_leaves(node.args)
+        factor = math.prod(_unscaled(each) for each in before[:2] if used.count(each) == 1)
+        node.args = *map(_uncopied, node.args[:3]), *before[3:5], before[5] * factor, *before[6:]
+        if node.args != before:
             yield node
 
 

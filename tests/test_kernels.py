@@ -487,6 +487,27 @@ def test_a_scaling_that_is_shared_stays(make):
     verify(function, make(1, 2, 9, 16), make(1, 2, 9, 16), uses="attention")
 
 
+@pytest.mark.parametrize(
+    ("rows", "half", "dtype"), [(1, 35, torch.bfloat16), (5, 24, torch.float32), (67, 41, torch.float16)]
+)
+def test_a_gate_between_the_halves_of_one_product(make, rows, half, dtype):
+    def function(x, w, b):
+        first, second = F.linear(x, w, b).chunk(2, -1)
+        return first * F.silu(second / 4)
+
+    args = [make(*shape, dtype=dtype) for shape in ((1, rows, 40), (2 * half, 40), (2 * half,))]
+    assert launches(verify(function, *args, uses="gated_matmul")) == 1
+
+
+def test_other_cuts_of_a_product_are_no_gate(make):
+    def function(x, w):
+        cuts = F.linear(x, w).chunk(2, 0), F.linear(x + 1, w).view(4, 2, 12).chunk(2, -1)
+        first, second = F.linear(x + 2, w).chunk(2, -1)
+        return *(a * b for a, b in cuts), first * second, second + 1
+
+    assert "builtin_gated_matmul" not in verify(function, make(4, 16), make(24, 16), uses="matmul").winners()
+
+
 def test_built_ins_are_ordered_and_switched_like_any_override(make):
     x = make(4, 16)
 

@@ -21,6 +21,7 @@ from . import attention, matmul, templates
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _CAST = prims.convert_element_type.default
 _TRITON = {
     aten.add.Tensor: "({} + {})",
@@ -121,6 +122,8 @@ def _shape_of(node: Node) -> list[Any]:
     """As the graph spells it, for a product or a node of its gate."""
     if node.target is matmul.OP:
         return [-1, _value(node).shape[1]]
+    if node.target is operator.getitem:  # a half
+        return [*_shape_of(node.args[0].args[0])[:-1], _value(node).shape[-1]]
     is_given = node.target in _RESHAPES and len(node.args) > 1
     return node.args[1] if is_given else _shape_of(max(_tensors(node), key=lambda each: _value(each).dim()))
 
@@ -157,19 +160,47 @@ def _gate(first: Node, second: Node) -> tuple[Node, str] | None:
     return None
 
 
+def _halves(product: Node) -> list[Node] | None:
+    """Where all that uses a product is a cut of its columns in two."""
+    node, width = product, _value(product).shape[1]
+    while len(node.users) == 1 and (node is product or node.target in _RESHAPES):
+        (node,) = node.users
+    if node.target not in _SPLITS or len(node.users) != 2 or len(_value(node)) != 2:
+        return None
+    widths = [_value(node.args[0]).shape[-1], *(2 * each.shape[-1] for each in _value(node))]
+    is_even = all(isinstance(each, int) and each == width for each in widths)
+    return sorted(node.users, key=lambda half: half.args[1]) if is_even else None
+
+
+def _gated_in_halves(graph: Graph, product: Node, formula: str) -> Node:
+    given, half = _arguments(product), _value(product).shape[1] // 2
+    with graph.inserting_before(product):
+        weights, biases = (
+            [_emit(graph, x, aten.slice.Tensor, x, -1, at, at + half) for x in given[name] for at in (0, half)]
+            for name in ("weights", "biases")
+        )
+        return _emit(graph, product, matmul.OP, given["x"], weights, biases, given["tf32"], gate=formula)
+
+
 def gates(graph: Graph) -> Iterator[Node]:
+    def instead_of(end: Node, merged: Node) -> Node:
+        with graph.inserting_before(end):
+            end.replace_all_uses_with(_emit(graph, end, aten.reshape.default, merged, _shape_of(end)))
+        return merged
+
+    for product in _products(graph):
+        if len(_arguments(product)["weights"]) == 1 and (halves := _halves(product)) and (found := _gate(*halves)):
+            yield instead_of(found[0], _gated_in_halves(graph, product, found[1]))
+    graph.eliminate_dead_code()
     for family in _families(graph):
         for pair in itertools.pairwise(family):
             if (
                 all(node.users for node in pair)
                 and _value(pair[0]).shape[1] == _value(pair[1]).shape[1]
                 and (found := _gate(*pair))
+                and (merged := _merged(graph, list(pair), gate=found[1]))
             ):
-                end, formula = found
-                if merged := _merged(graph, list(pair), gate=formula):
-                    with graph.inserting_before(end):
-                        end.replace_all_uses_with(_emit(graph, end, aten.reshape.default, merged, _shape_of(end)))
-                    yield merged
+                yield instead_of(found[0], merged)
     graph.eliminate_dead_code()
 
 

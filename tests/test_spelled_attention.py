@@ -72,6 +72,13 @@ def test_a_spelling(operands, function, dtype):
     assert launches(report) <= 3  # with those that compute a mask
 
 
+def test_scaled_queries_leave_the_bias_unscaled(operands):
+    def function(q, k, v, bias, hidden):
+        return ((q * 0.3) @ k.mT + bias).softmax(-1) @ v
+
+    verify(function, *operands(), uses="spelled_attention attention_operands")
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(5, 21), (1, 700)])
 @pytest.mark.parametrize("function", [masked, in_place])
 def test_masked_rows_and_non_finite_values_keep_their_meaning(operands, function, queries, keys):

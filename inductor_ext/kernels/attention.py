@@ -111,7 +111,7 @@ def attention_tile(
     MASK_KIND is 1 for a boolean mask and 2 for one that is added. With SKIP, a masked block of keys is never loaded.
     With several splits the tile is not yet divided by its weight. EXTRA has the operands of the STEPS.
     """
-    UNIT: tl.constexpr = SCALE if MASK_KIND != 2 and SCALE > 0 else 1.0
+    UNIT: tl.constexpr = SCALE if MASK_KIND != 2 and SCALE > 0 and len(STEPS) == 0 else 1.0
     batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     rows = tl.program_id(1) * BM + tl.arange(0, BM)
     real = rows < GROUP * queries

@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks bert_b1 --modes eager,default,inductor_ext
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -q -m slow

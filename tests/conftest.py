@@ -13,14 +13,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    gc.collect()
+    gc.freeze()  # or each collection would walk every module, for longer than most tests take
     torch.manual_seed(0)
     yield
     for name in {each.name for each in inductor_ext.overrides.registered()}:
         inductor_ext.overrides.remove(name)
     torch.compiler.reset()
-    gc.collect()
 
 
 @pytest.fixture

@@ -121,9 +121,11 @@ def test_out_of_host_memory_then_a_good_call():
     ("owner", "name"), [(graphs.GraphCompiler, "printed"), (lowering, "lower"), (build, "build_wrapper")]
 )
 @pytest.mark.parametrize("in_backward", [False, True])
-def test_ctrl_c_in_a_compile(owner, name, in_backward):
+def test_ctrl_c_in_a_compile(request, owner, name, in_backward):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals go to the main thread")
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     common.init_backend_registration()
     before = dict(common.device_codegens), torch._inductor.config.get_config_copy(), gc.get_threshold()
     x = torch.randn(4, 4, requires_grad=True)

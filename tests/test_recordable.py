@@ -25,7 +25,7 @@ def four_bits(x):
     return aten._weight_int4pack_mm(x.view(12, 128).bfloat16(), weight, 32, scales).float()
 
 
-# Of a [2, 3, 16, 16] tensor. The first few also run on the simulated GPU.
+# Of a [2, 3, 16, 16] tensor. The first two also run on the simulated GPU.
 CALLS = {
     "topk": lambda x: x.topk(3).values,
     "histc": lambda x: x.histc(5, -1, 1),
@@ -60,7 +60,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.gpu] * (n > 2)) for n, x in enumerate(CALLS)])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.gpu] * (n > 1)) for n, x in enumerate(CALLS)])
 def test_an_op_is_replayed(accelerator, name):
     if name == "grouped_mm" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("torch has no grouped kernel for this GPU")

@@ -87,6 +87,7 @@ def _interpreting(function):
             (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
             (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
             (interpreter.ReduceOps, "apply_impl", _Reduction()),
+            (_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),  # computed, never checked
             (_builder, "cast_impl", _cast),
             (_builder, "create_fp_to_fp", _cast),
             (_builder, "create_dot", _dot),

@@ -19,7 +19,15 @@ from . import aliases, arithmetic
 aten = torch.ops.aten
 
 _REORDERINGS = ("reorder_for_locality", "reorder_for_peak_memory")
-_ARITHMETIC = {
+
+
+def _with_stored_scales(product: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor hands the kernel scales that it has not computed yet."""
+    return lambda x, weight, scales, **kwargs: product(x, weight, ir.ExternKernel.realize_input(scales), **kwargs)
+
+
+_WRAPPED = {
+    aten._weight_int8pack_mm.default: _with_stored_scales,
     **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
 }
@@ -144,7 +152,7 @@ def applied() -> Iterator[None]:
         ),
         mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
-        lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _ARITHMETIC.items()}),
+        lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),
         mock.patch.object(GraphLowering, "call_function", arithmetic.saved_as_used(GraphLowering.call_function)),
         _only_this_thread_traces(),
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),

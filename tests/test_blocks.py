@@ -83,6 +83,32 @@ def test_inference_has_the_same_launches(accelerator, repeats_lowered):
     assert shared.winners() == whole.winners()
 
 
+@pytest.mark.parametrize(
+    "shared",
+    [
+        lambda table: table[:1].expand_as(table).contiguous(),
+        lambda table: (table.mT * 2)[None, :, :],
+        lambda table: table.sum(0).cos().expand_as(table),
+    ],
+)
+@torch.no_grad()
+def test_what_every_repeat_reads_is_stored_once(shared, repeats_lowered):
+    def model(layers, x, table):
+        scale = shared(table)
+        for layer in layers:
+            x = layer(x, scale)
+        return x
+
+    given, graphs = [torch.randn(shape) for shape in ((1, WIDTH, WIDTH), (WIDTH, WIDTH))], []
+    for depth in (4, 8):
+        torch.compiler.reset()
+        layers = nn.ModuleList(Layer() for _ in range(depth))
+        graphs += inductor_ext.explain(model, options={"strict": True})(layers, *given).graphs
+    assert_close(compiled(model)(layers, *given), model(layers, *given))
+    assert repeats_lowered[1] >= 7
+    assert graphs[0].arena_bytes == graphs[1].arena_bytes > 0
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_training(device, dynamic, repeats_lowered):
     model = Stack(Layer() for _ in range(4)).to(device)

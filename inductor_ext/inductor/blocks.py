@@ -108,14 +108,14 @@ def without_keys(text: str) -> str:
     return re.sub(r"'piece\d+', \d+", "", text)
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
+        return is_view(node.args[0])
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
 def _root(node: Node) -> Node:
-    return _root(node.args[0]) if _is_view(node) else node
+    return _root(node.args[0]) if is_view(node) else node
 
 
 def _is_tensor(node: Any) -> bool:
@@ -202,10 +202,10 @@ def _with_views_inside(forward: Piece, backward: GraphModule) -> tuple[GraphModu
     views: dict[Node, None] = {}
 
     def visit(node: Node) -> None:
-        if _is_view(node):
+        if is_view(node):
             for each in node.all_input_nodes:
                 visit(each)
-        (views if _is_view(node) else leaves)[node] = None
+        (views if is_view(node) else leaves)[node] = None
 
     for node in formals:
         if node.name in saved:

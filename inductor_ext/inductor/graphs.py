@@ -21,7 +21,19 @@ from ..errors import FallbackError
 from ..overrides.selection import Selector
 from ..report import Report
 from ..wrappers import build
-from . import blocks, builtin, calling, cpu_kernels, lowering, repairs, sources, summary, workers, wrapper
+from . import (
+    blocks,
+    builtin,
+    calling,
+    cpu_kernels,
+    lowering,
+    repairs,
+    shared_inputs,
+    sources,
+    summary,
+    workers,
+    wrapper,
+)
 from .artifact import Artifact, Code
 from .builtin import rewrites, templates
 from .lowering import Signature
@@ -77,6 +89,7 @@ class GraphCompiler:
         with (
             wrapper.installed(wrapper.Handling(strict=self.selector.state.options.strict, edits=edits, **handling)),
             repairs.applied(),
+            shared_inputs.stored_once(),
             rewrites.scheduled(small, self.selector),
         ):
             try:

@@ -246,3 +246,19 @@ def test_scalars_at_the_edges(device):
         (7, True, -0.0),
     ):
         assert_close(fast(x, big, flag, real), function(x, big, flag, real), atol=0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_product_of_computed_operands(bits):
+    aten = torch.ops.aten
+    weight = torch.randint(16, (128, 16), dtype=torch.int8)
+    packed = aten._convert_weight_to_int4pack_for_cpu(weight.t().contiguous().int(), 1)
+
+    def function(x):
+        rows = (x * 2).t().contiguous()
+        if bits == 8:
+            return aten._weight_int8pack_mm(rows, weight.t().contiguous(), x[:16, 0] * 2)
+        return aten._weight_int4pack_mm_for_cpu(rows, packed, 32, x[:32].view(16, 2, 4).permute(2, 0, 1).contiguous())
+
+    x = torch.randn(128, 4)
+    assert_close(compiled(function)(x), function(x))

@@ -13,6 +13,7 @@ from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import aliases, arithmetic
 
@@ -21,13 +22,17 @@ aten = torch.ops.aten
 _REORDERINGS = ("reorder_for_locality", "reorder_for_peak_memory")
 
 
-def _with_stored_scales(product: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor hands the kernel scales that it has not computed yet."""
-    return lambda x, weight, scales, **kwargs: product(x, weight, ir.ExternKernel.realize_input(scales), **kwargs)
+def _on_dense_operands(product: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor hands a quantised product's kernel operands in any layout, and scales that it has not computed yet."""
+
+    def dense(operand: ir.IRNode) -> ir.IRNode:
+        return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(operand))
+
+    return lambda *args, **kwargs: product(*tree_map_only(ir.IRNode, dense, args), **kwargs)
 
 
 _WRAPPED = {
-    aten._weight_int8pack_mm.default: _with_stored_scales,
+    **dict.fromkeys((aten._weight_int8pack_mm.default, aten._weight_int4pack_mm_for_cpu.default), _on_dense_operands),
     **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
 }
@@ -76,7 +81,7 @@ def _readers_first(create: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(kernel, torch._ops.OpOverload) and kernel._schema.is_mutable:
             for formal, value in torch._library.utils.zip_schema(kernel._schema, args, kwargs):
                 if formal.alias_info and formal.alias_info.is_write:
-                    for each in torch.utils._pytree.tree_leaves(value):
+                    for each in tree_leaves(value):
                         if isinstance(each, ir.IRNode) and (name := each.maybe_get_name()):
                             V.graph.mark_buffer_mutated(name)
         return create(cls, kernel, *args, **kwargs)

@@ -59,11 +59,11 @@ def misplaced(graph: GraphModule, mutated: Collection[int]) -> list[int]:
     if not any(isinstance(each, torch.SymInt) for each in inputs):
         return []
     strided = (inputs[n] for n in mutated if inputs[n].layout == torch.strided and not inputs[n].is_nested)
-    gapped = {storage_of(each) for each in strided if not _is_dense(each)} - {None}
+    gapped = {storage_of(each) for each in strided if not is_dense(each)} - {None}
     return [at for at, node in enumerate(graph.graph.output_node().args[0]) if storage_of(_value(node)) in gapped]
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return statically_known_true(span == tensor.numel())
 

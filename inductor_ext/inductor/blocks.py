@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import operator
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +28,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ..errors import OverrideError
 from . import interception, keys, substitution
-from .values import library, storage_of, tensors_in
+from .values import is_view, library, storage_of, tensors_in
 from .variants import copy_graph
 
 log = logging.getLogger(__name__)
@@ -106,12 +105,6 @@ def called_by(graph: GraphModule) -> dict[str, "Piece"]:
 def without_keys(text: str) -> str:
     """The keys differ from one process to the next."""
     return re.sub(r"'piece\d+', \d+", "", text)
-
-
-def is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.args[0])
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
 def _root(node: Node) -> Node:

@@ -15,7 +15,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import aliases, arithmetic
+from . import aliases, arithmetic, strides
 
 aten = torch.ops.aten
 
@@ -33,6 +33,7 @@ def _on_dense_operands(product: Callable[..., Any]) -> Callable[..., Any]:
 
 _WRAPPED = {
     **dict.fromkeys((aten._weight_int8pack_mm.default, aten._weight_int4pack_mm_for_cpu.default), _on_dense_operands),
+    **dict.fromkeys((aten.slice.Tensor, aten.select.int), strides.settled_first),
     **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
 }

@@ -102,6 +102,13 @@ def _is_given(node: Node) -> bool:
     )
 
 
+def _reads_past_an_input(members: Sequence[Node]) -> bool:
+    """A block is given a tensor's own elements, and not the memory round them."""
+    return any(
+        name_of(node).startswith("as_strided") and _viewed(node.all_input_nodes[0]) not in members for node in members
+    )
+
+
 @dataclasses.dataclass
 class _Run:
     span: range
@@ -162,7 +169,11 @@ class _Finder:
         wiring = [[places.setdefault(each, len(places)) for each in self.inputs[node]] for node in members]
         inputs = list(places)[len(members) :]
         edge = [*inputs, *(node for node in members if not places.keys() >= node.users.keys())]
-        if not all(map(self.descriptions.get, edge)) or self._relays_images(members, edge):
+        if (
+            not all(map(self.descriptions.get, edge))
+            or self._relays_images(members, edge)
+            or _reads_past_an_input(members)
+        ):
             return None
         kinds = [(self.descriptions[node], _is_given(node)) for node in inputs]
         return repr(([self.tokens[node] for node in members], wiring, kinds)), _Run(span, members, inputs)

@@ -9,10 +9,11 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 
 from . import blocks
+from .values import is_view
 
 
 def _readers(node: Node) -> int:
-    return sum(_readers(user) if blocks.is_view(user) else blocks.is_call(user.target) for user in node.users)
+    return sum(_readers(user) if is_view(user) else blocks.is_call(user.target) for user in node.users)
 
 
 def stored_once() -> contextlib.AbstractContextManager[Any]:
@@ -21,7 +22,7 @@ def stored_once() -> contextlib.AbstractContextManager[Any]:
     def run(graph: GraphLowering, node: Node) -> Any:
         result = run_node(graph, node)
         has_memory = isinstance(result, ir.TensorBox) and isinstance(result.data, ir.StorageBox)
-        if has_memory and not blocks.is_view(node) and _readers(node) > 1:
+        if has_memory and not is_view(node) and _readers(node) > 1:
             result.realize()
             if isinstance(result.maybe_get_layout(), ir.FlexibleLayout):
                 ir.ExternKernel.require_exact_strides(result, node.meta["val"].stride())

@@ -1,9 +1,10 @@
 """Small things about tensors and graphs that the other modules share. None of it loads Inductor's lowering."""
 
+import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from ..errors import FallbackError, FallbackReason
@@ -29,7 +30,13 @@ def storage_of(value: Any) -> int | None:
     return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and torch._C._has_storage(value) else None
 
 
-def is_parameter(placeholder: torch.fx.Node) -> bool:
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def is_parameter(placeholder: Node) -> bool:
     """Also true of a buffer, and of a tensor that is marked as having a static address."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 

@@ -1,0 +1,131 @@
+"""Ops whose result depends on where their operand lies in memory, on operands that Inductor would lay out otherwise."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .helpers import assert_close, compiled
+
+MAKERS = [
+    lambda x: x,
+    lambda x: x * 2,
+    lambda x: x.contiguous(),
+    lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
+    lambda x: torch.cat([x, x * 2]).contiguous()[2:].clone(),
+    lambda x: F.pad(x[..., :7].contiguous(), (0, 1)),
+    lambda x: F.conv2d(x.contiguous(), x[:, :, :2, 0].reshape(4, 4, 1, 1).contiguous()).relu(),
+]
+VIEWS = [lambda x: x, lambda x: x[1:, 1:], lambda x: x.transpose(2, 3), lambda x: x.flatten(1, 2)[:, None]]
+
+
+def written_at(x, index):
+    x.select(2, index.item()).add_(100)
+    return x
+
+
+READERS = {
+    "as_strided": lambda x, _: x.as_strided((2, 3), (5, 2)),
+    "at_an_offset": lambda x, _: x.as_strided((2, 3), (5, 2), 7),
+    "copy": lambda x, _: torch.as_strided_copy(x, (2, 3), (5, 2)),
+    "scatter": lambda x, _: torch.as_strided_scatter(x, x[0, 0, :2, :3] * 3, (2, 3), (5, 1)),
+    "scatter_at_an_offset": lambda x, _: torch.as_strided_scatter(x, x[0, 0, :2, :3] * 3, (2, 3), (5, 1), 7),
+    "narrow": lambda x, index: x.narrow(2, index, 2),
+    "select": lambda x, index: x.select(2, index.item()),
+    "slice": lambda x, index: x[:, :, 1 : index.item() + 2],
+    "write": written_at,
+}
+
+
+def backwards(device="cpu"):
+    return (
+        torch.randint(-9, 9, (8, 6, 4, 2), generator=torch.Generator().manual_seed(0))
+        .float()
+        .to(device)
+        .permute(3, 2, 1, 0)
+    )
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_reader_of_a_computed_operand(device, name):
+    views = random.Random(name).choices(VIEWS, k=len(MAKERS))
+    cases = [*zip(MAKERS, views, strict=True), *itertools.product(MAKERS[4:5], VIEWS[:2])]
+
+    def function(inputs, index):
+        return [READERS[name](view(make(x)), index) + 1 for x, (make, view) in zip(inputs, cases, strict=True)]
+
+    def run(function):
+        return function([backwards(device) for _ in cases], torch.tensor(1))
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_close(run(compiled(function, fullgraph=True)), run(function))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_a_window_on_a_view(device, dynamic):
+    def function(x):
+        y = (x * 2).contiguous()[1:, 1:]
+        return y.as_strided((2, 3), (5, 2)).sin() * y.as_strided((2, 3), (1, 1), 7).square()
+
+    def run(function):
+        x = backwards(device).requires_grad_()
+        return (y := function(x)), torch.autograd.grad(y.sum(), x)
+
+    assert_close(run(compiled(function, dynamic=dynamic)), run(function))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_input_moves_in_its_memory(dynamic):
+    def function(x):
+        return x.as_strided((3,), (2,), 9) + x[1:].as_strided((3,), (2,))
+
+    fast, memory = compiled(function, dynamic=dynamic), torch.arange(40.0)
+    for start in (0, 0, 4, 4, 12, 0):
+        assert_close(fast(memory[start : start + 8]), function(memory[start : start + 8]))
+
+
+def test_a_window_that_is_returned_is_still_a_view():
+    def function(x):
+        y = x.contiguous() * 2
+        return y, y[1].as_strided((2, 3), (5, 2))
+
+    y, window = compiled(function)(backwards())
+    window.fill_(0.5)
+    assert y.flatten()[[192, 194, 196, 197, 199, 201]].eq(0.5).all()
+
+
+def test_a_repeated_block_reads_past_its_input():
+    layers = [nn.Linear(8, 8) for _ in range(8)]
+
+    def function(x, table):
+        row = (table.t() * 2).contiguous()[1]
+        for layer in layers:
+            x = layer(x) + row.as_strided((4, 8), (8, 1))
+            for _ in range(8):
+                x = x.sin() * 1.1
+        return x
+
+    x, table = torch.randn(4, 8), torch.randn(8, 6)
+    with torch.no_grad():
+        assert_close(compiled(function)(x, table), function(x, table))
+
+
+def test_the_bits_of_a_copy():
+    def function(x):
+        return x.contiguous().view(torch.int16) + 1
+
+    assert_close(compiled(function)(backwards()), function(backwards()))
+
+
+def test_eagers_random_numbers_fill_a_copy_in_its_order():
+    def run(function):
+        torch.manual_seed(0)
+        return function(backwards())
+
+    def function(x):
+        return x.contiguous().exponential_() + 1
+
+    assert_close(run(compiled(function, options={"fallback_random": True})), run(function))

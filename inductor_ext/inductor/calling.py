@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ from torch.fx import GraphModule
 from ..options import Options
 from ..overrides import registry
 from ..overrides.selection import Selector, State
-from ..wrappers import build
-from . import host
 from .values import storage_of
 
 Function = Callable[..., Any]
@@ -60,34 +57,6 @@ def dynamic_outputs() -> tuple[tuple[int, set[int]], ...]:
     """The outputs of the graph being compiled that have dynamic axes, and those axes."""
     outputs = torch._guards.TracingContext.get().fw_metadata.output_info
     return tuple((index, info.dynamic_dims) for index, info in enumerate(outputs) if info.dynamic_dims)
-
-
-def mutated_inputs(graph: GraphModule) -> tuple[int, ...]:
-    """Dynamo ran the graph on its fake inputs, so their versions tell."""
-    values = (node.meta.get("example_value") for node in _placeholders(graph))
-    return tuple(
-        index
-        for index, value in enumerate(values)
-        if isinstance(value, torch.Tensor) and not value.is_inference() and value._version
-    )
-
-
-def aliasing_check(mutated: tuple[int, ...], examples: Sequence[Any]) -> Callable[[tuple[Any, ...]], bool] | None:
-    """Kernels assume that a mutated input shares no memory with another, and no guard of Dynamo's checks that."""
-    if not mutated or any(map(torch._subclasses.fake_tensor.is_fake, examples)):
-        return None
-    storages = [storage_of(each) for each in examples]
-    if any(storages[index] and storages.count(storages[index]) > 1 for index in mutated):
-        return None  # compiled for this aliasing, which AOTAutograd does guard
-
-    @functools.cache
-    def native() -> Any:
-        try:
-            return host.adapter().overlaps
-        except build.NoCompiler:
-            return lambda *_: False
-
-    return lambda args: native()(args, mutated)
 
 
 def run_eagerly(graph: GraphModule, args: Sequence[Any], state: State) -> Any:

@@ -78,7 +78,7 @@ def compile_graph(
     called = (node.target for module in graphs_in(graph) for node in module.graph.nodes)
     ops = (each for each in called if isinstance(each, torch._ops.OpOverload | torch._ops.OpOverloadPacket))
     targets = map(str, filter(is_custom, ops))
-    record = precompiled.Record.of(request, first[0], made.mutated if made.overlaps else (), tuple(sorted({*targets})))
+    record = precompiled.Record.of(request, first[0], made.misfits, tuple(sorted({*targets})))
     return precompiled.offer(graph, made.entry(), record)
 
 

@@ -14,7 +14,7 @@ from ..overrides.registry import FASTEST, INDUCTOR, op_name
 from ..overrides.selection import Selector, State
 from ..report import Loss
 from ..wrappers.cache import digest
-from . import calling, keys, workers
+from . import keys, overlaps, workers
 from .values import graphs_in, tensors_in
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def measure(graph: GraphModule, args: Sequence[Any], state: State, trial: Callab
     name = f"fastest-{key}.json"
     if known := workers.cache().read(name):
         return json.loads(known)
-    mutated = calling.mutated_inputs(graph)
+    mutated = overlaps.mutated_inputs(graph)
     trial(survey)
     timed_ops = {op_name(op) for op in survey.by_target if FASTEST in survey.order_for(op)}
     contenders: dict[str, dict[str, None]] = {}

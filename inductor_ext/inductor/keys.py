@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from ..overrides.fingerprint import PLAIN, TRUSTED, Fingerprint
 from ..wrappers.build import platform_digest
 from ..wrappers.cache import digest
+from . import overlaps
 from .values import is_parameter, storage_of
 
 _META = ("custom", "recompute", "user_cache_hash")  # what a user may have written in a node's meta
@@ -185,6 +186,8 @@ def of_graph(
     for index, (node, example) in enumerate(zip(placeholders, examples, strict=False)):
         key.add_input(example, node.meta.get("example_value"))
         key.parts.append((firsts.setdefault(storage_of(example), index), firsts.setdefault((id(example),), index)))
+    shared = overlaps.families(overlaps.mutated_inputs(graph), examples)
+    key.parts.append([overlaps.base_of(examples[index]) for family in shared for index in family])
     key.add_settings(patches)
     code = Fingerprint(*(value for _, value in key.code.values()), *_users_lowerings())
     if not code.complete:

@@ -13,7 +13,7 @@ from ..errors import OverrideError
 from ..overrides.fingerprint import Fingerprint
 from ..overrides.registry import find_op
 from ..overrides.selection import Selector
-from . import frames, host, keys, store, variants, workers
+from . import frames, keys, overlaps, store, variants, workers
 from .request import Request
 
 
@@ -31,17 +31,17 @@ def _meaning(request: Request, ops: tuple[str, ...]) -> str:
 class Record:
     request: Request
     compiled: bytes
-    mutated: tuple[int, ...]  # the inputs that may share no memory with another
+    misfits: overlaps.Check | None
     ops: tuple[str, ...]  # the custom ones
     meaning: str
     machine: str
     shared: dict[str, bytes | None]  # the adapter and the runtime, so that loading needs no compiler
 
     @staticmethod
-    def of(request: Request, compiled: Any, mutated: tuple[int, ...], ops: tuple[str, ...]) -> "Record":
+    def of(request: Request, compiled: Any, misfits: overlaps.Check | None, ops: tuple[str, ...]) -> "Record":
         shared = {name: workers.cache().read(name) for name in store.shared_names("cuda" in request.kinds)}
         meaning, machine = _meaning(request, ops), keys.machine(request.kinds)
-        return Record(request, pickle.dumps(compiled), mutated, ops, meaning, machine, shared)
+        return Record(request, pickle.dumps(compiled), misfits, ops, meaning, machine, shared)
 
     def check(self) -> None:
         if keys.machine(self.request.kinds) != self.machine:
@@ -57,7 +57,7 @@ class Record:
         for name, data in self.shared.items():
             if data and workers.cache().read(name) is None:
                 workers.cache().write(name, data)
-        function, overlaps = store.function_of(pickle.loads(self.compiled)), host.adapter().overlaps
+        function = store.function_of(pickle.loads(self.compiled))
         checked = variants.Variants.stamp()
 
         def call(*args: Any) -> Any:
@@ -65,8 +65,8 @@ class Record:
             if checked != (stamp := variants.Variants.stamp()):
                 self.check()
                 checked = stamp
-            if self.mutated and overlaps(args, self.mutated):
-                raise RuntimeError("this graph was precompiled for mutated inputs that share no memory with others")
+            if self.misfits and self.misfits(args):
+                raise RuntimeError("this graph was precompiled for mutated inputs that overlap others in another way")
             return function(*args)
 
         return call

@@ -104,9 +104,17 @@ def _scattered(x: torch.Tensor, source: torch.Tensor, size: Any, stride: Any, st
     return memory.as_strided_scatter(x, *own).as_strided_scatter(source, *written).as_strided(*own)
 
 
-def _has_gaps(x: torch.Tensor) -> bool:
-    is_whole = is_dense(x) and statically_known_true(x.storage_offset() == 0)
-    return not is_whole and not any(statically_known_true(each == 0) for each in x.stride())
+def _has_gaps(x: Node, source: Node, size: Any, stride: Any, storage_offset: Any = None) -> bool:
+    """Whether Inductor's copy of `x` would put its elements elsewhere than a scatter expects them."""
+    value = x.meta["val"]
+    if any(statically_known_true(each == 0) for each in value.stride()):  # eager makes a dense copy of this too
+        return False
+    is_relative = x.op == "placeholder" and storage_offset is None
+    return not (is_dense(value) and (is_relative or statically_known_true(value.storage_offset() == 0)))
+
+
+def _copied(*args: Any, **kwargs: Any) -> Any:
+    return aten.as_strided(*args, **kwargs).clone(memory_format=torch.contiguous_format)
 
 
 def _reads_in_memory_order(node: Node) -> bool:
@@ -120,12 +128,10 @@ def _reads_in_memory_order(node: Node) -> bool:
 def follow_eager(graph: Graph) -> None:
     """For a graph whose values still have eager's layouts."""
     for node in graph.find_nodes(op="call_function", target=aten.as_strided_scatter.default):
-        if _has_gaps(node.args[0].meta["val"]):
+        if _has_gaps(*node.args, **node.kwargs):
             replace(node, _scattered)
     for node in graph.find_nodes(op="call_function", target=aten.as_strided_copy.default):
-        replace(
-            node, lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(memory_format=torch.contiguous_format)
-        )
+        replace(node, _copied)
     for node in list(graph.nodes):
         if node.target is aten.as_strided.default:
             with graph.inserting_before(node):

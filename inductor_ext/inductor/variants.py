@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from .. import switches
 from ..overrides import torch_native
 from ..overrides.selection import State, convolution_precision
-from . import calling
+from . import calling, overlaps
 from .values import graphs_in
 
 Function = Callable[..., Any]
@@ -120,8 +120,8 @@ class Variants:
         self.is_dynamic = any(torch.utils._pytree.tree_leaves(self.symbolic))
         self.state_now, self.build = state_now, build
         self.known: collections.OrderedDict[State, list[_Variant]] = collections.OrderedDict()
-        self.mutated = calling.mutated_inputs(graph)
-        self.overlaps = calling.aliasing_check(self.mutated, examples)
+        self.mutated = overlaps.mutated_inputs(graph)
+        self.misfits = overlaps.check_for(self.mutated, examples)
         state = state_now()
         real = [each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each for each in examples]
         self._remember(state, _Variant(first := build(graph, examples, real, state)))
@@ -140,13 +140,13 @@ class Variants:
 
     def entry(self) -> Function:
         """What Dynamo calls."""
-        scope, overlaps = switches.scope.get, self.overlaps
+        scope, misfits = switches.scope.get, self.misfits
 
         def call(*args: Any) -> Any:
             epoch, scoped, token, function = self.current
             if epoch != switches.epoch or scoped is not scope() or token != _torchs_switches():
                 function = self._refresh()
-            if overlaps and overlaps(args):
+            if misfits and misfits(args):
                 return calling.run_eagerly(self.graph, args, self.state_now())
             return function(*args)
 

@@ -27,6 +27,16 @@ def written_at(x, index):
     return x
 
 
+@torch.library.custom_op("strides::count_up", mutates_args=("x",))
+def count_up(x: torch.Tensor) -> None:
+    x.add_(torch.arange(x.numel(), device=x.device).view(x.shape))
+
+
+def counted_up(x, _):
+    count_up(x[:, :, 1:])
+    return x
+
+
 READERS = {
     "as_strided": lambda x, _: x.as_strided((2, 3), (5, 2)),
     "at_an_offset": lambda x, _: x.as_strided((2, 3), (5, 2), 7),
@@ -37,6 +47,7 @@ READERS = {
     "select": lambda x, index: x.select(2, index.item()),
     "slice": lambda x, index: x[:, :, 1 : index.item() + 2],
     "write": written_at,
+    "custom_op": counted_up,
 }
 
 
@@ -62,6 +73,42 @@ def test_a_reader_of_a_computed_operand(device, name):
 
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         assert_close(run(compiled(function, fullgraph=True)), run(function))
+
+
+PARTS = {"a_later_row": lambda x: x[..., :8].contiguous()[1], "gaps": lambda x: x[1, ..., 1:]}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("part", PARTS)
+def test_an_op_writes_to_a_view_of_part_of_a_tensor(device, part, dynamic):
+    def function(a, b, c):
+        c[0].fill_(3)
+        return [counted_up(each, None) + 1 for each in (a, b[1:, 1:], (a * 2)[1:, 1:], c[1:, 1:], a[1:].clone())]
+
+    def run(function):
+        torch.manual_seed(0)
+        inputs = [PARTS[part](torch.randn(3, 3, 4, 6, 9, device=device)) for _ in range(3)]
+        return function(*inputs), [each._base for each in inputs]
+
+    assert_close(run(compiled(function, dynamic=dynamic, fullgraph=True)), run(function))
+
+
+@pytest.mark.parametrize(
+    ("part", "offset"), [(slice(4, 12), 7), (slice(0, 16, 2), None), (slice(0, 3), None)], ids=["offset", "gaps", "end"]
+)
+def test_a_window_on_an_input_that_was_changed(part, offset):
+    def function(x):
+        return x.mul_(2).as_strided((4,), (1,), offset) + 1
+
+    assert_close(compiled(function)(torch.arange(20.0)[part]), function(torch.arange(20.0)[part]))
+
+
+def test_a_window_on_a_tensor_with_gaps():
+    def function(x):
+        return torch.empty_strided((3, 4), (1, 6)).copy_(x)[1:].as_strided((2, 2), (1, 12)) + 1
+
+    x = torch.randn(3, 4)
+    assert_close(compiled(function)(x), function(x))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

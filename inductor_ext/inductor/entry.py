@@ -15,7 +15,7 @@ from .. import devices, progress, status
 from ..overrides.fingerprint import is_custom
 from ..overrides.selection import Selector, State
 from ..report import Report
-from . import aliases, builtin, fastest, frames, host, keys, offsets, precompiled, store, variants, workers
+from . import aliases, builtin, calling, fastest, frames, host, keys, offsets, precompiled, store, variants, workers
 from .anticipation import uncollected
 from .request import Request
 from .values import graphs_in
@@ -66,6 +66,8 @@ def compile_graph(
             report.timings.update(timings)
         return function(Selector(state, fastest.winners(timings)), report, records)
 
+    if offsets.is_lost_by_mutation(graph):
+        return lambda *args: calling.run_eagerly(graph, args, request.state())
     offsets.guard(graph)
     made = variants.Variants(graph, example_inputs, request.state, build)
     first, records = records, None

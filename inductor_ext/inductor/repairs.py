@@ -15,7 +15,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import aliases, arithmetic, strides
+from . import aliases, arithmetic, strides, views
 
 aten = torch.ops.aten
 
@@ -33,7 +33,8 @@ def _on_dense_operands(product: Callable[..., Any]) -> Callable[..., Any]:
 
 _WRAPPED = {
     **dict.fromkeys((aten._weight_int8pack_mm.default, aten._weight_int4pack_mm_for_cpu.default), _on_dense_operands),
-    **dict.fromkeys((aten.slice.Tensor, aten.select.int), strides.settled_first),
+    aten.as_strided.default: views.from_the_operand,
+    **dict.fromkeys((aten.slice.Tensor, aten.select.int), views.settled_first),
     **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
 }
@@ -42,11 +43,13 @@ _WRAPPED = {
 @contextlib.contextmanager
 def lowered_by(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Unlike `mock.patch.dict`, this keeps the lowerings that are registered meanwhile."""
-    usual = {op: lowering.lowerings[op] for op in replacements}
+    usual = {op: lowering.lowerings[op] for op in replacements if op in lowering.lowerings}
     lowering.lowerings.update(replacements)
     try:
         yield
     finally:
+        for op in replacements:
+            del lowering.lowerings[op]
         lowering.lowerings.update(usual)
 
 
@@ -159,6 +162,7 @@ def applied() -> Iterator[None]:
         mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
         lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),
+        lowered_by({aten.sym_storage_offset.default: views.eagers_offset}),
         mock.patch.object(GraphLowering, "call_function", arithmetic.saved_as_used(GraphLowering.call_function)),
         _only_this_thread_traces(),
         mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
@@ -177,6 +181,7 @@ def while_tracing() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_only_this_thread_traces())
         stack.enter_context(aliases.corrected())
+        stack.enter_context(strides.slices_from_the_start())
         add_patterns = _zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns)
         stack.enter_context(mock.patch.object(UniformValueConstantFolder, "_add_peephole_patterns", add_patterns))
         if effects._get_effect(check) is None:

@@ -1,63 +1,28 @@
-"""Ops whose result depends on where their operand's elements lie. Inductor lays tensors out in its own way."""
+"""Gives eager's layout to each tensor that an op addresses by position in memory. Inductor would choose its own."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
-import sympy
 import torch
+from torch._higher_order_ops import auto_functionalize
 from torch._inductor import config, ir
-from torch._inductor.lowering import clone, register_lowering
-from torch._inductor.virtualized import V
-from torch._prims_common import compute_required_storage_length, invert_perm
+from torch._prims_common import compute_required_storage_length
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from .aliases import is_dense
 from .retracing import replace
-from .values import is_view, library
+from .values import is_view
+from .views import LAID_OUT, RESTRIDED
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 _RETYPING = (aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
-
-
-def _view_op(schema: str, function: Callable[..., torch.Tensor]) -> Any:
-    name = library.define(schema)
-    library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"inductor_ext::{name}", function, lib=library)
-    return getattr(torch.ops.inductor_ext, name).default
-
-
-# The tensor, dense in memory with these dimensions from the outermost to the innermost.
-LAID_OUT = _view_op(
-    "laid_out(Tensor(a) x, int[] order) -> Tensor(a)",
-    lambda x, order: x.permute(order).contiguous().permute(invert_perm(order)),
-)
-# As `as_strided`, but the offset counts from the tensor's first element.
-RESTRIDED = _view_op(
-    "restrided(Tensor(a) x, SymInt[] size, SymInt[] stride, SymInt offset) -> Tensor(a)",
-    lambda x, size, stride, offset: x.as_strided(size, stride, x.storage_offset() + offset),
-)
-
-
-@register_lowering(LAID_OUT, type_promotion_kind=None)
-def _lay_out(x: ir.TensorBox, order: Sequence[int]) -> Any:
-    """A copy that eager makes may have been dropped, for a view that starts elsewhere in its memory."""
-    starts = V.graph.current_node.args[0].meta["val"].storage_offset(), getattr(x.maybe_get_layout(), "offset", 0)
-    x = x if all(str(each) == "0" for each in starts) else clone(x)
-    return ir.ExternKernel.require_exact_strides(x, ir.FlexibleLayout.fill_ordered(x.get_size(), order[::-1]))
-
-
-@register_lowering(RESTRIDED, type_promotion_kind=None)
-def _restride(x: ir.TensorBox, size: Sequence[Any], stride: Sequence[Any], offset: Any) -> ir.TensorBox:
-    storage = x.data.unwrap_view() if isinstance(x.data, ir.BaseView) else x.data
-    storage.realize()
-    storage, _ = ir.as_storage_and_layout(storage)
-    first = x.make_indexer()([sympy.S.Zero] * len(x.get_size()))
-    sizes, strides = ([*map(sympy.expand, each)] for each in (size, stride))
-    layout = ir.FixedLayout(x.get_device_or_error(), x.get_dtype(), sizes, strides, sympy.expand(first + offset))
-    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
+_COPIES = (aten.cat.default, aten.constant_pad_nd.default, aten.repeat.default, prims.convert_element_type.default)
 
 
 def _call(beside: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -74,11 +39,14 @@ def _pinned(node: Node) -> Node | None:
         root = _pinned(node.all_input_nodes[0])
         return None if node.target in _RETYPING else root
     value = node.meta["val"]
-    if free_unbacked_symbols(value.stride()) or not is_dense(value):
-        return None
-    order = ir.get_fill_order(value.stride(), value.fake_mode.shape_env)[::-1]
     with node.graph.inserting_after(node):
-        pinned = _call(node, LAID_OUT, node, list(order))
+        if is_dense(value) and not free_unbacked_symbols(value.stride()):
+            order = ir.get_fill_order(value.stride(), value.fake_mode.shape_env)[::-1]
+            pinned = _call(node, LAID_OUT, node, list(order))
+        elif not value._has_symbolic_sizes_strides:  # Inductor does keep the strides of this op's own operand
+            pinned = _call(node, aten.as_strided.default, node, list(value.shape), list(value.stride()))
+        else:
+            return None
     node.replace_all_uses_with(pinned, lambda user: user is not pinned)
     return pinned
 
@@ -98,7 +66,7 @@ def _restrided(node: Node, x: Node, size: Any, stride: Any, storage_offset: Any 
 
 def _scattered(x: torch.Tensor, source: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     """By way of a copy of the memory, with the gaps that it has in eager."""
-    start = int(x.storage_offset())
+    start = x.storage_offset()
     own, written = (x.shape, x.stride(), start), (size, stride, start if storage_offset is None else storage_offset)
     memory = x.new_empty(torch.sym_max(*(compute_required_storage_length(*each) for each in (own, written))))
     return memory.as_strided_scatter(x, *own).as_strided_scatter(source, *written).as_strided(*own)
@@ -125,6 +93,33 @@ def _reads_in_memory_order(node: Node) -> bool:
     return node.target is aten.as_strided_scatter.default
 
 
+def _may_be_dropped(node: Node) -> bool:
+    """Inductor may put the operand in the place of a copy, or of a product with one."""
+    return node.target in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _from_sizes(size: Node) -> Any:
+    """The same number, but no longer read from a tensor, whose layout a later pass may change."""
+    graph, wanted = size.graph, size.meta["val"].node.expr
+    inputs = (each for each in graph.find_nodes(op="placeholder") if isinstance(each.meta.get("val"), torch.SymInt))
+    tracer, mode = torch.fx.proxy.GraphAppendingTracer(graph), torch._guards.detect_fake_mode()
+    symbols = {each.meta["val"].node.expr: torch.fx.proxy.MetaProxy(each, tracer, mode) for each in inputs}
+    if not wanted.free_symbols <= symbols.keys():
+        return size
+    found = sympy_interp(PythonReferenceAnalysis, symbols, wanted)
+    return getattr(found, "node", found)
+
+
+def _pin_written_views(call: Node) -> None:
+    """An op that writes to a view is given its base, and the view's strides and offset."""
+    for base in filter(_may_be_dropped, call.kwargs["_all_bases"]):
+        _pinned(base)
+    with call.graph.inserting_before(call):
+        for name in call.kwargs:
+            if name.startswith("_") and name.endswith(("_stride", "_storage_offset")):
+                call.update_kwarg(name, torch.fx.node.map_arg(call.kwargs[name], _from_sizes))
+
+
 def follow_eager(graph: Graph) -> None:
     """For a graph whose values still have eager's layouts."""
     for node in graph.find_nodes(op="call_function", target=aten.as_strided_scatter.default):
@@ -140,26 +135,15 @@ def follow_eager(graph: Graph) -> None:
                     graph.erase_node(node)
         elif _reads_in_memory_order(node):
             _pinned(node.args[0])
+        elif node.target is auto_functionalize.auto_functionalized_v2:
+            _pin_written_views(node)
 
 
-def _is_written(node: Node) -> bool:
-    return any(
-        _is_written(user) if is_view(user) else user.target is aten.copy_.default and user.args[0] is node
-        for user in node.users
-    )
+def slices_from_the_start() -> contextlib.AbstractContextManager[Any]:
+    """To tell which slice of its base an op writes, torch takes that base for the start of its memory."""
+    usual = auto_functionalize.try_use_slice
 
+    def repaired(base: torch.Tensor, view: torch.Tensor) -> Any:
+        return usual(base, view) if statically_known_true(base.storage_offset() == 0) else None
 
-def settled_first(view: Callable[..., Any]) -> Callable[..., Any]:
-    """For an index that depends on data, Inductor reads the strides of a layout that it has yet to choose."""
-
-    def repaired(x: ir.TensorBox, *args: Any, **kwargs: Any) -> Any:
-        node = V.graph.current_node
-        is_picked = node.target is aten.select.int and free_unbacked_symbols([*args, *kwargs.values()])
-        if is_picked or node.meta.get("unbacked_bindings"):
-            stored = ir.ExternKernel.realize_input(x)
-            if not _is_written(node) or stored.get_name() in x.get_read_names():  # a copy would take the write
-                ir.as_storage_and_layout(stored)
-                x = stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)
-        return view(x, *args, **kwargs)
-
-    return repaired
+    return mock.patch.object(auto_functionalize, "try_use_slice", repaired)

@@ -176,3 +176,25 @@ def test_eagers_random_numbers_fill_a_copy_in_its_order():
         return x.contiguous().exponential_() + 1
 
     assert_close(run(compiled(function, options={"fallback_random": True})), run(function))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_triton_kernel_writes_to_a_view(accelerator, monkeypatch, dynamic):
+    from .triton_kernels import triple
+
+    for module in torch.utils._triton, torch._dynamo.variables.builder:  # false beside the simulated GPU
+        monkeypatch.setattr(module, "has_triton", lambda *_, **__: True, raising=False)
+
+    def function(a, b, update):
+        b[0] = 5
+        bases = a, b, a * 2, a[1:].clone(), a.t().contiguous()
+        for each in bases:
+            update(each[1:3])
+        return [each + 1 for each in bases]
+
+    def run(function, update):
+        memory = torch.arange(128.0, device=accelerator).view(4, 4, 8)
+        return function(memory[1].detach(), memory.clone()[2], update), memory
+
+    fast = compiled(function, dynamic=dynamic, fullgraph=True)
+    assert_close(run(fast, lambda x: triple[(1,)](x, x.numel())), run(function, lambda x: x.mul_(3)))

@@ -26,3 +26,9 @@ def scale(source, bias, target, count, factor, BLOCK: tl.constexpr):
     if bias is not None:
         value += tl.load(bias + at, at < count)
     tl.store(target + at, value, at < count)
+
+
+@triton.jit
+def triple(values, count):
+    at = tl.arange(0, 64)
+    tl.store(values + at, tl.load(values + at, at < count) * 3, at < count)

@@ -162,6 +162,7 @@ def applied() -> Iterator[None]:
         mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
         lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),
+        strides.own_elements_cloned(),
         lowered_by({aten.sym_storage_offset.default: views.eagers_offset}),
         mock.patch.object(GraphLowering, "call_function", arithmetic.saved_as_used(GraphLowering.call_function)),
         _only_this_thread_traces(),

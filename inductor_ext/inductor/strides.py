@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 from torch._inductor import config, ir
 from torch._prims_common import compute_required_storage_length
 from torch.fx import Graph, Node
@@ -72,10 +72,14 @@ def _scattered(x: torch.Tensor, source: torch.Tensor, size: Any, stride: Any, st
     return memory.as_strided_scatter(x, *own).as_strided_scatter(source, *written).as_strided(*own)
 
 
+def _is_expanded(x: torch.Tensor) -> bool:
+    return any(statically_known_true(each == 0) for each in x.stride())
+
+
 def _has_gaps(x: Node, source: Node, size: Any, stride: Any, storage_offset: Any = None) -> bool:
     """Whether Inductor's copy of `x` would put its elements elsewhere than a scatter expects them."""
     value = x.meta["val"]
-    if any(statically_known_true(each == 0) for each in value.stride()):  # eager makes a dense copy of this too
+    if _is_expanded(value):  # eager makes a dense copy of this too
         return False
     is_relative = x.op == "placeholder" and storage_offset is None
     return not (is_dense(value) and (is_relative or statically_known_true(value.storage_offset() == 0)))
@@ -137,6 +141,16 @@ def follow_eager(graph: Graph) -> None:
             _pinned(node.args[0])
         elif node.target is auto_functionalize.auto_functionalized_v2:
             _pin_written_views(node)
+
+
+def own_elements_cloned() -> contextlib.AbstractContextManager[Any]:
+    """torch copies what a Triton kernel writes to from the start of eager's memory, which may not be Inductor's."""
+    usual = triton_kernel_wrap.clone_preserve_strides
+
+    def repaired(x: torch.Tensor) -> torch.Tensor:
+        return usual(x) if _is_expanded(x) else x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+    return mock.patch.object(triton_kernel_wrap, "clone_preserve_strides", repaired)
 
 
 def slices_from_the_start() -> contextlib.AbstractContextManager[Any]:

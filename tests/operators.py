@@ -33,6 +33,7 @@ class Sample:
     function: Any
     args: tuple
     kwargs: dict
+    is_computed: bool = False  # the graph makes each operand contiguous, from a layout that Inductor would rather keep
 
     def fresh(self, trains, wide=False):
         """With tensors of its own, in float32 if `wide`."""
@@ -40,13 +41,15 @@ class Sample:
         def copied(x):
             if x.layout != torch.strided or 0 in x.stride():
                 y = x.detach()
+            elif self.is_computed:
+                y = x.new_empty(*x.shape[::-1], 2)[..., 0].permute([*reversed(range(x.dim()))]).copy_(x.detach())
             else:
                 y = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x.detach())
             return (y.float() if wide and y.dtype == torch.bfloat16 else y).requires_grad_(trains and x.requires_grad)
 
         function = copy.deepcopy(self.function) if isinstance(self.function, torch.nn.Module) else self.function
         function = function.float() if wide and isinstance(function, torch.nn.Module) else function
-        return function, *pytree.tree_map_only(torch.Tensor, copied, (self.args, self.kwargs))
+        return function, *pytree.tree_map_only(torch.Tensor, copied, (self.args, self.kwargs)), self.is_computed
 
 
 @functools.cache
@@ -59,7 +62,7 @@ def database():
     return {each.full_name: each for each in ops.op_db} | {each.name: each for each in module_db}
 
 
-def samples_of(name, device, dtype, count):
+def samples_of(name, device, dtype, count, is_computed=False):
     """Up to `count` of them, chosen with a seed."""
     info = database()[name]
     torch.manual_seed(0)
@@ -78,12 +81,17 @@ def samples_of(name, device, dtype, count):
             samples.append(Sample(module, each.forward_input.args, each.forward_input.kwargs))
         else:
             samples.append(Sample(info.op, (each.input, *each.args), each.kwargs))
-    return samples
+    return [dataclasses.replace(each, is_computed=is_computed) for each in samples]
+
+
+def _dense(x):
+    return x.contiguous() if x.layout == torch.strided else x
 
 
 def call_all(calls):
     results = []
-    for function, args, kwargs in calls:
+    for function, given, named, is_computed in calls:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _dense, (given, named)) if is_computed else (given, named)
         results.append(function(*args, **kwargs))
     return results
 
@@ -168,9 +176,9 @@ def runs_eagerly(sample, trains):
     return True
 
 
-def run_case(name, device, dtype, count, trains):
+def run_case(name, device, dtype, count, trains, is_computed=False):
     """A row for each sample. They are compiled as one graph, and apart only if that fails. So is stock run."""
-    samples = [each for each in samples_of(name, device, dtype, count) if runs_eagerly(each, trains)]
+    samples = [each for each in samples_of(name, device, dtype, count, is_computed) if runs_eagerly(each, trains)]
     result, _ = outcome(name, samples, trains, "inductor_ext") if len(samples) > 1 else (None, "")
     if result in ("pass", "eager"):
         return [{"ours": result}] * len(samples)
@@ -208,7 +216,8 @@ def work(arguments, shard):
     for name, mode in cases[shard :: arguments.shards]:
         if (case := f"{name} {mode}") not in done:
             note(case, [{"ours": "crash", "stock": "pass"}])
-            note(case, run_case(name, arguments.device, dtype, arguments.samples, mode == "training"))
+            trains = mode == "training"
+            note(case, run_case(name, arguments.device, dtype, arguments.samples, trains, arguments.computed))
 
 
 def report(folder):
@@ -233,6 +242,7 @@ def main():
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--modes", nargs="+", choices=["training", "inference"], default=["training", "inference"])
     parser.add_argument("--samples", type=int, default=4, help="at most this many of each op or module")
+    parser.add_argument("--computed", action="store_true", help="operands are copied in the graph, from odd strides")
     parser.add_argument("--shards", type=int, default=1, help="each has a process")
     parser.add_argument("--shard", type=int, help="run only this one")
     parser.add_argument("--output", type=Path, default=Path("results/operators"))

@@ -160,6 +160,14 @@ def test_a_repeated_block_reads_past_its_input():
         assert_close(compiled(function)(x, table), function(x, table))
 
 
+def test_the_gradient_of_a_determinant(device):
+    def function(x):
+        return torch.linalg.det(x.t().contiguous())
+
+    x = torch.randn(4, 4, device=device, requires_grad=True)
+    assert_close(*(torch.autograd.grad(each(x), x) for each in (compiled(function), function)))
+
+
 def test_the_bits_of_a_copy():
     def function(x):
         return x.contiguous().view(torch.int16) + 1

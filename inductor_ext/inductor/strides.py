@@ -22,6 +22,8 @@ from .views import LAID_OUT, RESTRIDED
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _RETYPING = (aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
+# These factorise the transpose of a contiguous matrix, and their gradients count on it.
+_FACTORISING = (aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default)
 _COPIES = (aten.cat.default, aten.constant_pad_nd.default, aten.repeat.default, prims.convert_element_type.default)
 
 
@@ -94,7 +96,7 @@ def _reads_in_memory_order(node: Node) -> bool:
         return node.args[1].itemsize != node.args[0].meta["val"].itemsize
     if config.fallback_random and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return all(isinstance(getattr(each, "meta", {}).get("val"), torch.Tensor) for each in (node, node.args[0]))
-    return node.target is aten.as_strided_scatter.default
+    return node.target is aten.as_strided_scatter.default or node.target in _FACTORISING
 
 
 def _may_be_dropped(node: Node) -> bool:

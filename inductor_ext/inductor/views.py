@@ -95,7 +95,9 @@ def settled_first(view: Callable[..., Any]) -> Callable[..., Any]:
         node = V.graph.current_node
         is_picked = node.target is aten.select.int and free_unbacked_symbols([*args, *kwargs.values()])
         if is_picked or node.meta.get("unbacked_bindings"):
-            stored = ir.ExternKernel.realize_input(x)
+            stored, strides = ir.ExternKernel.realize_input(x), node.args[0].meta["val"].stride()
+            if isinstance(stored.maybe_get_layout(), ir.FlexibleLayout) and not free_unbacked_symbols(strides):
+                stored.freeze_layout_with_same_order([*map(sympy.sympify, strides)])
             if not _is_written(node) or stored.get_name() in x.get_read_names():  # a copy would take the write
                 ir.as_storage_and_layout(stored)
                 x = stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)

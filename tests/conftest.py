@@ -52,6 +52,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["host", "accelerator"])
+def place(request):
+    """The CPU's kernels, and then a GPU's."""
+    return "cpu" if request.param == "host" else request.getfixturevalue("accelerator")
+
+
 @pytest.fixture
 def new_stream(request, accelerator):
     """Gives context managers, each of which makes a stream of its own current."""

@@ -41,6 +41,28 @@ def check(function, *args, calls=1, fullgraph=True, **kwargs):
     return fast
 
 
+def sharing(tree):
+    """For each tensor, the place of the first one that has its memory."""
+    memories = [each.untyped_storage().data_ptr() for each in tree_leaves(tree)]
+    return [memories.index(each) for each in memories]
+
+
+def check_memory(function, *args, **kwargs):
+    """As `check`, and the same results and inputs must share memory as in eager."""
+    fast = check(function, *args, **kwargs)
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    assert sharing((ours, fast(*ours))) == sharing((theirs, function(*theirs)))
+
+
+def check_gradients(function, *args):
+    results = []
+    for each in (compiled(function), function):
+        own = copy.deepcopy(args)
+        result = each(*own)
+        results.append((result, own, torch.autograd.grad(result.sum(), [x for x in own if x.requires_grad])))
+    assert_close(*results)
+
+
 def mlp(device, width=32, layers=3):
     blocks = [part for _ in range(layers) for part in (torch.nn.Linear(width, width), torch.nn.Tanh())]
     return torch.nn.Sequential(*blocks).to(device).requires_grad_(False)

@@ -6,12 +6,7 @@ import math
 import pytest
 import torch
 
-from .helpers import assert_close, compiled
-
-
-@pytest.fixture(params=["host", "accelerator"])
-def place(request):
-    return "cpu" if request.param == "host" else request.getfixturevalue("accelerator")
+from .helpers import assert_close, check, compiled
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -59,3 +54,58 @@ def test_division_with_rounding_by_a_size(place):
     for size in (5, 7):
         x = torch.arange(size, device=place) * 35.0
         assert_close(fast(x), function(x), rtol=0, atol=0)
+
+
+def test_a_cast_that_is_widened_again_rounds(place):
+    def function(x):
+        counted = torch.arange(4090, 4098, device=x.device).half().float()
+        return x - x.bfloat16(), x - x.half().float(), (x * 1e6).half().float(), counted + x.sign()
+
+    x = torch.randn(8, 8, device=place)
+    assert_close(compiled(function)(x), function(x), rtol=0, atol=0)
+
+
+def test_bytes_wrap_round(place):
+    def function(x):
+        negated = -x.abs()
+        return torch.cat([negated, negated]).sum(), x.any() * 200 + 100
+
+    check(function, torch.randint(100, 250, (40,), dtype=torch.uint8, device=place))
+
+
+def test_a_product_of_bytes_is_bytes():
+    check(lambda a: a[:, :1] @ a, torch.randint(-99, 99, (1, 2, 2), dtype=torch.int8))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_arithmetic_on_positions(place, dynamic):
+    def function(x):
+        i = torch.arange(len(x), device=x.device)
+        return i * i + x, i * 2654435761 % 1000003, i.byte() + x, i.bool() + x, (i.char() * 3).float()
+
+    x = torch.zeros(50_000, dtype=torch.int64, device=place)
+    assert_close(compiled(function, dynamic=dynamic)(x), function(x), rtol=0, atol=0)
+
+
+def test_a_reversed_index_stays_in_its_tensor(place):
+    check(lambda x: (x.t() + 1).flatten().repeat_interleave(2).flip(0), torch.randn(2, 2, device=place), dynamic=True)
+
+
+def test_inverse_hyperbolic_functions_of_large_numbers():
+    x = torch.tensor([1e30, -1e30, 3e38, 2.0, math.inf, -math.inf, math.nan, 0.0]).repeat(4)
+    check(lambda x: (x.asinh(), x.acosh()), x)
+
+
+FLOAT_USES = {
+    "a parameter": lambda x, s: torch.nn.functional.rms_norm(x * s, (8,), eps=s + 1e-3),
+    "a bound": lambda x, s: x.clamp(-s, s) * x,
+    "scaled": lambda x, s: x.add(s, alpha=2).sub(s, alpha=5) * x,
+}
+
+
+@pytest.mark.parametrize("name", FLOAT_USES)
+def test_a_float_that_changes(name):
+    function, x = FLOAT_USES[name], torch.randn(8, 8)
+    fast = compiled(function)
+    for s in (0.1, 0.3, 0.7, 1.5):
+        assert_close(*(gradient(lambda x, each=each, s=s: each(x, s), x) for each in (fast, function)))

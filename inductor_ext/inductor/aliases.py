@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
 from torch._functorch._aot_autograd.schemas import OutputType
@@ -51,6 +52,20 @@ def corrected() -> Iterator[None]:
 
 def _value(node: Any) -> Any:
     return getattr(node, "meta", {}).get("example_value")
+
+
+def skip_idle_dropouts(graph: GraphModule) -> None:
+    """Such a dropout returns its operand. Older releases trace it as a copy, which would not share later writes."""
+    for node in [x for op in (torch.dropout, F.dropout) for x in graph.graph.find_nodes(op="call_function", target=op)]:
+        named = dict(zip(("input", "p", "train"), node.args, strict=False)) | node.kwargs
+        is_idle = named.get("p") == 0 or named.get("train", named.get("training")) is False
+        given, made = _value(named["input"]), _value(node)
+        if is_idle and storage_of(given) != storage_of(made) and not (made.is_inference() or given.is_inference()):
+            if made._version or given._version:
+                torch.autograd.graph.increment_version([given] * made._version)
+                node.replace_all_uses_with(named["input"])
+                graph.graph.erase_node(node)
+                graph.recompile()
 
 
 def misplaced(graph: GraphModule, mutated: Collection[int]) -> list[int]:

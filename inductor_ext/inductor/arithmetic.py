@@ -1,15 +1,19 @@
 """Lowerings for the places where Inductor's shortcuts with rounding change a result outright."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
-aten = torch.ops.aten
+from .values import origin_of
+
+aten, prims = torch.ops.aten, torch.ops.prims
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -35,6 +39,26 @@ def _rounded_for_certain(x: Any) -> Any:
 def compared(usual: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient of a maximum looks for its rounded value among elements that may have been computed anew."""
     return lambda a, b: usual(_rounded_for_certain(a), _rounded_for_certain(b))
+
+
+def _is_cast(node: Node) -> bool:
+    return node.target is prims.convert_element_type.default and origin_of(node) == "aten._to_copy.default"
+
+
+def is_meant_to_round(node: Node) -> bool:
+    """A cast to half precision that the program itself widens again, as in `x - x.half()`."""
+    if not _is_cast(node) or node.args[1] not in _HALF or node.args[0].meta["val"].dtype is node.args[1]:
+        return False
+    spelled = (each for each in node.users if _is_cast(each) or origin_of(each) == str(each.target))
+    return any(getattr(each.meta.get("val"), "dtype", None) in (torch.float32, torch.float64) for each in spelled)
+
+
+def rounding_if_meant(convert: Callable[..., Any]) -> Callable[..., Any]:
+    def repaired(*args: Any, **kwargs: Any) -> Any:
+        result = convert(*args, **kwargs)
+        return _rounded_for_certain(result) if is_meant_to_round(V.graph.current_node) else result
+
+    return repaired
 
 
 def _leaves_the_graph(node: Node) -> bool:
@@ -93,5 +117,53 @@ def divided(usual: Callable[..., Any]) -> Callable[..., Any]:
             )
         exact = lowering.div(*(lowering.to_dtype(each, torch.float64) for each in operands))
         return lowering.trunc(_rounded(lowering.to_dtype(lowering.to_dtype(exact, wide), dtype)))
+
+    return repaired
+
+
+def typed_as_in_eager(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """`any` of bytes gives bytes, and a product of small integers gives small integers."""
+
+    def repaired(x: ir.TensorBox, *args: Any, **kwargs: Any) -> Any:
+        result, dtype = usual(x, *args, **kwargs), x.get_dtype()
+        is_widened = result.get_dtype() is torch.int64 or dtype is torch.uint8
+        return lowering.to_dtype(result, dtype) if is_widened else result
+
+    return repaired
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    table = select_decomp_table()
+
+    def summed(op: Any, x: Any, other: Any, **kwargs: Any) -> Any:
+        """Older releases lose `alpha` when they turn a changing float into a tensor."""
+        if isinstance(other, torch.SymFloat) and "alpha" in kwargs:
+            return op(x, other * kwargs["alpha"])
+        return table[op](x, other, **kwargs) if op in table else NotImplemented
+
+    def addmm(*args: Any, **kwargs: Any) -> Any:
+        """With a `beta` of zero, the bias is not read."""
+        return NotImplemented if kwargs.get("beta") == 0 else table[aten.addmm.default](*args, **kwargs)
+
+    sums = {op: functools.partial(summed, op) for op in (aten.add.Tensor, aten.sub.Tensor)}
+    return {**table, **sums, aten.addmm.default: addmm}
+
+
+def unless_unsigned(absolute: Callable[..., Any]) -> Callable[..., Any]:
+    """C++ widens the absolute value of a byte, so that later arithmetic does not wrap round."""
+    return lambda x: absolute(x) if x.get_dtype().is_signed else lowering.clone(x)
+
+
+def by_logarithm_if_large(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """The CPU's vector code for `asinh` and `acosh` squares its operand, which overflows."""
+
+    def mended(x: Any, result: Any, dtype: torch.dtype) -> Any:
+        large = ops.log(ops.abs(x)) + ops.constant(math.log(2), dtype)
+        return ops.where(ops.isinf(result), ops.copysign(large, x), result)
+
+    def repaired(x: ir.TensorBox) -> Any:
+        if x.get_device().type != "cpu" or not (dtype := x.get_dtype()).is_floating_point:
+            return usual(x)
+        return lowering.make_pointwise(functools.partial(mended, dtype=dtype))(x, usual(x))
 
     return repaired

@@ -167,6 +167,7 @@ class Compilation:
     def __post_init__(self) -> None:
         self.compiler = GraphCompiler(self.selector, self.report)
         self.input_count = 0
+        self.floats = keys.fixed_floats()
         self.saved_parameters: set[str] = set()
         self.forward: Any = None
         self.backward: Any = None
@@ -224,8 +225,9 @@ class Compilation:
         if self.records is not None:
             self.records.append(record)
         context, key, uses_gpu = TracingContext.try_get(), self.key, "cuda" in self.kinds
-        has_aliased_inputs = context and context.guards_context.aotautograd_guards  # guards that a hit would lack
-        if not key or has_aliased_inputs or not isinstance(self.forward, Code) or not _is_repeatable(graph):
+        has_aliased_inputs = context and context.guards_context.aotautograd_guards
+        has_more_guards = has_aliased_inputs or keys.fixed_floats() != self.floats  # which a hit would lack
+        if not key or has_more_guards or not isinstance(self.forward, Code) or not _is_repeatable(graph):
             return
         guards = store.guards_of(examples)
         if isinstance(self.backward, Deferred):

@@ -66,6 +66,7 @@ def compile_graph(
             report.timings.update(timings)
         return function(Selector(state, fastest.winners(timings)), report, records)
 
+    aliases.skip_idle_dropouts(graph)
     if offsets.is_lost_by_mutation(graph):
         return lambda *args: calling.run_eagerly(graph, args, request.state())
     offsets.guard(graph)

@@ -13,6 +13,7 @@ import torch
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ..overrides.fingerprint import PLAIN, TRUSTED, Fingerprint
 from ..wrappers.build import platform_digest
@@ -77,6 +78,15 @@ def settings_of(config: Any) -> dict[str, Any]:
     entries = config._config.items()
     live = (name for name, entry in entries if entry.alias is None and not getattr(entry, "deprecated", False))
     return {name: getattr(config, name) for name in live}
+
+
+def fixed_floats() -> list[tuple[str, float]]:
+    """The Python floats that tracing has relied on the values of. The graph still shows them as inputs."""
+    context = torch._guards.TracingContext.try_get()
+    if not (shape_env := context and context.fake_mode and context.fake_mode.shape_env):
+        return []
+    symbols = {*shape_env.replacements}.union(*(guard.expr.free_symbols for guard in shape_env.guards))
+    return sorted((x.name, float(shape_env.backed_var_to_val[x])) for x in symbols if symbol_is_type(x, SymT.FLOAT))
 
 
 def layout(tensor: torch.Tensor) -> str:
@@ -178,6 +188,7 @@ def of_graph(
     graph: GraphModule, examples: Sequence[Any], kinds: Collection[str], overrides: str, patches: Mapping[str, Any]
 ) -> str:
     key = _Key()
+    key.parts.append(fixed_floats())
     for name, module in graph.named_modules():
         key.parts.append(name)
         key.add_graph(module)

@@ -8,14 +8,13 @@ from unittest import mock
 
 import torch
 from torch._higher_order_ops import effects
-from torch._inductor import config, ir, lowering
+from torch._inductor import compile_fx, config, ir, lowering
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
-from torch._inductor.virtualized import V
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from . import aliases, arithmetic, strides, views
+from . import aliases, arithmetic, copies, in_place, indexing, reductions, stock_patterns, strides, views
 
 aten = torch.ops.aten
 
@@ -37,6 +36,12 @@ _WRAPPED = {
     **dict.fromkeys((aten.slice.Tensor, aten.select.int), views.settled_first),
     **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
+    **dict.fromkeys((aten.argmax.default, aten.argmin.default), reductions.flattened),
+    **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims, aten.bmm.default), arithmetic.typed_as_in_eager),
+    **dict.fromkeys((aten.asinh.default, aten.acosh.default), arithmetic.by_logarithm_if_large),
+    torch.ops.prims.convert_element_type.default: arithmetic.rounding_if_meant,
+    aten.abs.default: arithmetic.unless_unsigned,
+    aten.index_put_.default: in_place.indices_first,
 }
 
 
@@ -74,35 +79,6 @@ def _guarded(op: Any) -> Callable[..., Any]:
     def repaired(*args: Any, **kwargs: Any) -> Any:
         named = {formal.name: value for formal, value in zip(op._schema.arguments, args, strict=False)} | kwargs
         return (eager if _MISLOWERED[op](named) else usual)(*args, **kwargs)
-
-    return repaired
-
-
-def _readers_first(create: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor computes the pending readers of an op's mutated argument only after it has scheduled the op."""
-
-    def repaired(cls: type, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kernel, torch._ops.OpOverload) and kernel._schema.is_mutable:
-            for formal, value in torch._library.utils.zip_schema(kernel._schema, args, kwargs):
-                if formal.alias_info and formal.alias_info.is_write:
-                    for each in tree_leaves(value):
-                        if isinstance(each, ir.IRNode) and (name := each.maybe_get_name()):
-                            V.graph.mark_buffer_mutated(name)
-        return create(cls, kernel, *args, **kwargs)
-
-    return repaired
-
-
-def _in_order(mutate_to: Callable[..., Any]) -> Callable[..., Any]:
-    """Older releases point a tensor at its new value, and so redirect an earlier scatter into it as well."""
-
-    def repaired(changed: Any, value: Any, unsafe_alias: bool = False, **kwargs: Any) -> Any:
-        storage = changed.data if isinstance(changed, ir.TensorBox) else changed
-        buffer = storage.data if isinstance(storage, ir.StorageBox) else None
-        if isinstance(buffer, ir.Buffer) and buffer.get_name() in V.graph.mutated_buffers:
-            ir.MutationLayoutSHOULDREMOVE.realize_into(value, storage, unsafe_alias=unsafe_alias)
-            return changed
-        return mutate_to(changed, value, unsafe_alias, **kwargs)
 
     return repaired
 
@@ -163,13 +139,18 @@ def applied() -> Iterator[None]:
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
         lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),
         strides.own_elements_cloned(),
+        strides.scatters_without_repeats(),
         lowered_by({aten.sym_storage_offset.default: views.eagers_offset}),
         mock.patch.object(GraphLowering, "call_function", arithmetic.saved_as_used(GraphLowering.call_function)),
         _only_this_thread_traces(),
-        mock.patch.object(ir.FallbackKernel, "create", classmethod(_readers_first(ir.FallbackKernel.create.__func__))),
+        copies.kept(),
+        in_place.ordered(),
+        lowered_by(in_place.foreach_lowerings()),
+        reductions.corrected(),
+        stock_patterns.narrowed(),
+        indexing.exact(),
         # A descriptor that is used again would hide what was written to its tensor meanwhile.
         mock.patch.object(ir.TMADescriptor, "create", ir.TMADescriptor._create_impl),
-        mock.patch.object(lowering, "mutate_to", _in_order(lowering.mutate_to)),
         # Older releases would move one of eager's draws past another.
         config.patch(dict.fromkeys(_REORDERINGS if config.fallback_random else (), False)),
     ):
@@ -183,6 +164,11 @@ def while_tracing() -> Iterator[None]:
         stack.enter_context(_only_this_thread_traces())
         stack.enter_context(aliases.corrected())
         stack.enter_context(strides.slices_from_the_start())
+        stack.enter_context(strides.scatters_without_repeats())
+        stack.enter_context(copies.kept())
+        stack.enter_context(mock.patch.object(compile_fx, "select_decomp_table", arithmetic.decompositions))
+        stack.enter_context(copies.saved_as_they_were())
+        stack.enter_context(stock_patterns.narrowed())
         add_patterns = _zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns)
         stack.enter_context(mock.patch.object(UniformValueConstantFolder, "_add_peephole_patterns", add_patterns))
         if effects._get_effect(check) is None:

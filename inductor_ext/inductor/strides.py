@@ -9,6 +9,7 @@ import torch
 from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 from torch._inductor import config, ir
 from torch._prims_common import compute_required_storage_length
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.interp import sympy_interp
@@ -24,6 +25,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _RETYPING = (aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
 # These factorise the transpose of a contiguous matrix, and their gradients count on it.
 _FACTORISING = (aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default)
+_SCATTERS = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 _COPIES = (aten.cat.default, aten.constant_pad_nd.default, aten.repeat.default, prims.convert_element_type.default)
 
 
@@ -153,6 +155,18 @@ def own_elements_cloned() -> contextlib.AbstractContextManager[Any]:
         return usual(x) if _is_expanded(x) else x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
     return mock.patch.object(triton_kernel_wrap, "clone_preserve_strides", repaired)
+
+
+def scatters_without_repeats() -> contextlib.AbstractContextManager[Any]:
+    """Older releases give a scatter into an expanded tensor that tensor's strides, so its rows become one."""
+    usual = FakeTensorMode.dispatch
+
+    def repaired(mode: Any, op: Any, types: Any, args: Any = (), *rest: Any, **kwargs: Any) -> Any:
+        if op in _SCATTERS and _is_expanded(args[0]):
+            args = usual(mode, aten.clone.default, types, args[:1], {}), *args[1:]
+        return usual(mode, op, types, args, *rest, **kwargs)
+
+    return mock.patch.object(FakeTensorMode, "dispatch", repaired)
 
 
 def slices_from_the_start() -> contextlib.AbstractContextManager[Any]:

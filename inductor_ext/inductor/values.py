@@ -36,6 +36,11 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def origin_of(node: Node) -> str:
+    """The name of the op that was called, before it was decomposed."""
+    return str(node.meta.get("original_aten"))
+
+
 def is_parameter(placeholder: Node) -> bool:
     """Also true of a buffer, and of a tensor that is marked as having a static address."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))

@@ -73,6 +73,13 @@ def test_bytes_wrap_round(place):
     check(function, torch.randint(100, 250, (40,), dtype=torch.uint8, device=place))
 
 
+def test_padding_divides_nothing_by_zero():
+    def function(x, y):
+        return torch.nn.functional.pad(x // y, (1, 1)), torch.cat([x % y, x], 1)
+
+    check(function, *torch.randint(1, 9, (2, 8, 8)).unbind())
+
+
 def test_a_product_of_bytes_is_bytes():
     check(lambda a: a[:, :1] @ a, torch.randint(-99, 99, (1, 2, 2), dtype=torch.int8))
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from .helpers import assert_close, check, compiled
+from .helpers import assert_close, check, check_gradients, compiled
 
 
 def test_the_position_of_a_whole_tensors_maximum(place):
@@ -34,3 +34,33 @@ def test_the_last_results_of_a_tile_stay_in_their_buffer():
 
     x = torch.randn(1, 8, 66, 66).contiguous(memory_format=torch.channels_last)
     assert_close(compiled(function)(x), function(x), atol=1e-3)
+
+
+def test_a_view_of_sums_whose_layout_is_still_open(place):
+    def function(x):
+        sums = x.permute(0, 3, 1, 2, 4).sum(-1)
+        return sums.view(2, 3, 5, 35, 31).transpose(1, 2) * 2, sums.view(2, -1)[:, :50] + 1
+
+    check(function, torch.randn(2, 35, 31, 15, 20, device=place))
+
+
+def test_a_padded_sum(place):
+    def function(x):
+        total = x.sum(1)
+        return total, F.pad(total, (1, 0), value=7.0)
+
+    check(function, torch.randn(1, 300, device=place))
+
+
+def test_everything_is_added_to_one_place(place):
+    at = torch.zeros(21, dtype=torch.int64, device=place)
+    check(lambda x, at: x.new_zeros(1).index_add(0, at, x.exp()), torch.randn(21, device=place), at)
+
+
+def test_a_scatter_that_adds_from_another_layout():
+    def function(x, at):
+        windows = x.unfold(1, 2, 1).log_softmax(2)
+        centred = windows - windows.mean((0, 3), keepdim=True)
+        return centred.index_add(4, at, centred).roll(2, 0).diagonal(0, 3, 2).sin()
+
+    check_gradients(function, torch.randn(2, 4, 17, 20).permute(3, 0, 2, 1).requires_grad_(), torch.tensor([1, 1]))

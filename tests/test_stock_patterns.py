@@ -44,6 +44,10 @@ def test_running_sums_of_constants():
     check(function, torch.ones(4))
 
 
+def test_the_halves_of_a_constant():
+    check(lambda x: x + torch.ones(8, 4, dtype=torch.int64).view(torch.int32), torch.randn(8, 8))
+
+
 def test_a_scatter_into_a_constant_keeps_its_type():
     def function(at):
         return [torch.full((8, 8), 1, dtype=x).scatter(1, at, 0.1) for x in (torch.float64, torch.half, torch.int8)]

@@ -16,6 +16,7 @@ from .values import origin_of
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _HALF = (torch.float16, torch.bfloat16)
+DIVISIONS = (aten.div.Tensor_mode, aten.remainder.Tensor, aten.remainder.Scalar_Tensor, aten.fmod.Tensor)
 
 
 def _rounded(x: Any) -> Any:
@@ -117,6 +118,22 @@ def divided(usual: Callable[..., Any]) -> Callable[..., Any]:
             )
         exact = lowering.div(*(lowering.to_dtype(each, torch.float64) for each in operands))
         return lowering.trunc(_rounded(lowering.to_dtype(lowering.to_dtype(exact, wide), dtype)))
+
+    return repaired
+
+
+def stored_if_it_may_trap(divide: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside a padding or a concatenation, the CPU's vector code would divide the masked lanes by zero."""
+
+    def repaired(a: Any, b: Any, **kwargs: Any) -> Any:
+        result = divide(a, b, **kwargs)
+        if (
+            isinstance(b, ir.TensorBox)
+            and result.get_device().type == "cpu"
+            and not result.get_dtype().is_floating_point
+        ):
+            result.realize()
+        return result
 
     return repaired
 

@@ -8,7 +8,8 @@ from unittest import mock
 import sympy
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.codegen.cpp import CppKernelProxy, CppTile2DKernel
+from torch._inductor.codegen.cpp import CppKernelProxy, CppTile2DKernel, TilingSelect
+from torch._inductor.dependencies import extract_read_writes
 
 
 def flattened(position: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,10 +46,25 @@ def _with_a_tail(aggregate: Callable[..., None]) -> Callable[..., None]:
     return repaired
 
 
+def _untiled_if_scattering(select: Callable[..., list[int]]) -> Callable[..., list[int]]:
+    """Older releases add to the wrong places from a square tile, and cannot add a vector to one place."""
+
+    def repaired(selector: Any, bodies: Any, sizes: Any, factor: int) -> list[int]:
+        chosen = select(selector, bodies, sizes, factor)
+        writes = (x for body, size in zip(bodies, sizes, strict=True) for x in extract_read_writes(body, *size).writes)
+        if not (places := [each.index for each in writes if each.mode == "atomic_add"]):
+            return chosen
+        return [] if any(each.is_Integer for each in places) else chosen[-1:]
+
+    return repaired
+
+
 @contextlib.contextmanager
 def corrected() -> Iterator[None]:
     tile, proxy = CppTile2DKernel, CppKernelProxy
+    select = _untiled_if_scattering(TilingSelect._select_tiling_indices)
     with (
+        mock.patch.object(TilingSelect, "_select_tiling_indices", select),
         mock.patch.object(lowering, "reduce_argmax", flattened(lowering.reduce_argmax)),
         mock.patch.object(lowering, "reduce_argmin", flattened(lowering.reduce_argmin)),
         mock.patch.object(tile, "reduction_combine_vec", _within_the_tile(tile.reduction_combine_vec)),

@@ -1,7 +1,6 @@
 """Corrections to Inductor's lowering, where it would give wrong numbers. They last for one compile."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -9,12 +8,21 @@ from unittest import mock
 import torch
 from torch._higher_order_ops import effects
 from torch._inductor import compile_fx, config, ir, lowering
-from torch._inductor.codegen.triton import TritonOverrides
-from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_map_only
 
-from . import aliases, arithmetic, copies, in_place, indexing, reductions, stock_patterns, strides, views
+from . import (
+    aliases,
+    arithmetic,
+    copies,
+    in_place,
+    indexing,
+    reductions,
+    stock_patterns,
+    strides,
+    triton_repairs,
+    views,
+)
 
 aten = torch.ops.aten
 
@@ -88,35 +96,6 @@ def _only_this_thread_traces() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(torch._dynamo.config._config["force_compile_during_fx_trace"], "default", True)
 
 
-def _zero_times_integers_only(add_patterns: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Older releases take any product with zero for zero, which hides infinities and NaNs."""
-
-    def repaired(folder: Any) -> None:
-        add_patterns(folder)
-        for node in list(folder.node_replacements):
-            if node.meta["val"].is_floating_point() or node.meta["val"].is_complex():
-                del folder.node_replacements[node]
-
-    return repaired
-
-
-def _signed_zero(constant: Callable[..., str]) -> Callable[..., str]:
-    """Older releases of Triton drop the sign of a constant zero."""
-
-    def repaired(value: Any, dtype: torch.dtype, shape: Any) -> str:
-        if not (dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0):
-            return constant(value, dtype, shape)
-        zero = f"tl.full({shape}, {-(2**31)}, tl.int32).to(tl.float32, bitcast=True)"
-        return f"{zero}.to(({constant(0, dtype, shape)}).dtype)"
-
-    return repaired
-
-
-def _sign_bit(x: str) -> str:
-    """Older releases compare a float64 with zero."""
-    return f"(libdevice.signbit({x}) != 0) if ({x}).dtype.is_fp32() or ({x}).dtype.is_fp64() else {x} < 0"
-
-
 def _with_inputs(symbols: Callable[..., Any]) -> Callable[..., Any]:
     """A template that reads at a data-dependent offset must run after that offset is known."""
 
@@ -132,12 +111,11 @@ def applied() -> Iterator[None]:
     template = ir.TritonTemplateBuffer
     with (
         mock.patch.object(template, "get_free_symbol_uses", _with_inputs(template.get_free_symbol_uses)),
-        mock.patch.object(
-            TritonOverrides, "_shaped_constant", staticmethod(_signed_zero(TritonOverrides._shaped_constant))
-        ),
-        mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
+        triton_repairs.applied(),
+        views.frozen_when_reshaped(),
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
         lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),
+        lowered_by({op: arithmetic.stored_if_it_may_trap(lowering.lowerings[op]) for op in arithmetic.DIVISIONS}),
         strides.own_elements_cloned(),
         strides.scatters_without_repeats(),
         lowered_by({aten.sym_storage_offset.default: views.eagers_offset}),
@@ -169,8 +147,7 @@ def while_tracing() -> Iterator[None]:
         stack.enter_context(mock.patch.object(compile_fx, "select_decomp_table", arithmetic.decompositions))
         stack.enter_context(copies.saved_as_they_were())
         stack.enter_context(stock_patterns.narrowed())
-        add_patterns = _zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns)
-        stack.enter_context(mock.patch.object(UniformValueConstantFolder, "_add_peephole_patterns", add_patterns))
+        stack.enter_context(stock_patterns.constants_folded_exactly())
         if effects._get_effect(check) is None:
             stack.callback(effects._register_effectful_op(check, effects._EffectType.ORDERED).destroy)
         yield

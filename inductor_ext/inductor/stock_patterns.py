@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass
 from torch.fx import Node
 
@@ -102,3 +103,33 @@ def _apply_narrowly(patterns: PatternMatcherPass, graph: Any) -> int:
 
 def narrowed() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(PatternMatcherPass, "apply", _apply_narrowly)
+
+
+def _zero_times_integers_only(add_patterns: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Older releases take any product with zero for zero, which hides infinities and NaNs."""
+
+    def repaired(folder: Any) -> None:
+        add_patterns(folder)
+        for node in list(folder.node_replacements):
+            if node.meta["val"].is_floating_point() or node.meta["val"].is_complex():
+                del folder.node_replacements[node]
+
+    return repaired
+
+
+def _unless_cut_up(deduce: Callable[..., Any]) -> Callable[..., Any]:
+    """The parts of a constant's elements, such as real and imaginary, are not all alike."""
+
+    def repaired(folder: Any, node: Node) -> Any:
+        is_cut = node.target is aten.view.dtype and node.args[1].itemsize != node.args[0].meta["val"].itemsize
+        return folder.unknown_value if is_cut else deduce(folder, node)
+
+    return repaired
+
+
+def constants_folded_exactly() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.multiple(
+        UniformValueConstantFolder,
+        _add_peephole_patterns=_zero_times_integers_only(UniformValueConstantFolder._add_peephole_patterns),
+        _deduce_value=_unless_cut_up(UniformValueConstantFolder._deduce_value),
+    )

@@ -1,7 +1,9 @@
 """Lowerings for the views that are taken by position in memory."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -104,3 +106,15 @@ def settled_first(view: Callable[..., Any]) -> Callable[..., Any]:
         return view(x, *args, **kwargs)
 
     return repaired
+
+
+def frozen_when_reshaped() -> contextlib.AbstractContextManager[Any]:
+    """Older releases work a view's strides out from a layout that they may still reorder or pad."""
+    usual = ir.View.create
+
+    def repaired(x: ir.IRNode, size: Sequence[Any]) -> ir.IRNode:
+        if ir.is_storage_and_layout(x) and list(size) != list(x.get_size()):
+            ir.as_storage_and_layout(x)
+        return usual(x, size)
+
+    return mock.patch.object(ir.View, "create", staticmethod(repaired))

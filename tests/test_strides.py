@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -190,8 +191,9 @@ def test_eagers_random_numbers_fill_a_copy_in_its_order():
 def test_a_triton_kernel_writes_to_a_view(accelerator, monkeypatch, dynamic):
     from .triton_kernels import triple
 
+    found = mock.Mock(return_value=True, cache_clear=torch.utils._triton.has_triton.cache_clear)
     for module in torch.utils._triton, torch._dynamo.variables.builder:  # false beside the simulated GPU
-        monkeypatch.setattr(module, "has_triton", lambda *_, **__: True, raising=False)
+        monkeypatch.setattr(module, "has_triton", found, raising=False)
 
     def function(a, b, update):
         b[0] = 5

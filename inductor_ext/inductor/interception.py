@@ -20,7 +20,8 @@ from torch.utils import _pytree as pytree
 
 from ..overrides.registry import Override, is_pattern
 from ..overrides.selection import OWN_LOWERING, Selector
-from . import strides, substitution
+from . import substitution
+from .repairs import strides
 from .retracing import replace
 from .schedule import source_line
 from .values import tensors_in

@@ -15,9 +15,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from .aliases import is_dense
-from .retracing import replace
-from .values import is_view
+from ..aliases import is_dense
+from ..retracing import replace
+from ..values import is_view
 from .views import LAID_OUT, RESTRIDED
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -14,8 +14,8 @@ from torch._inductor.fx_utils import FakeTensorUpdater
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from .aliases import is_dense
-from .values import is_view
+from ..aliases import is_dense
+from ..values import is_view
 from .views import RESTRIDED
 
 aten = torch.ops.aten

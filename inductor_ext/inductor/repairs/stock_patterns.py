@@ -12,9 +12,9 @@ from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass
 from torch.fx import Node
 
+from ..values import is_view, origin_of
 from .arithmetic import is_meant_to_round
 from .copies import SCATTERS
-from .values import is_view, origin_of
 
 aten = torch.ops.aten
 

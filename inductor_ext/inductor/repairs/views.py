@@ -14,7 +14,7 @@ from torch._prims_common import invert_perm
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from .values import is_view, library
+from ..values import is_view, library
 
 aten = torch.ops.aten
 

@@ -11,18 +11,8 @@ from torch._inductor import compile_fx, config, ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_map_only
 
-from . import (
-    aliases,
-    arithmetic,
-    copies,
-    in_place,
-    indexing,
-    reductions,
-    stock_patterns,
-    strides,
-    triton_repairs,
-    views,
-)
+from .. import aliases
+from . import arithmetic, copies, in_place, indexing, reductions, stock_patterns, strides, triton_code, views
 
 aten = torch.ops.aten
 
@@ -111,7 +101,7 @@ def applied() -> Iterator[None]:
     template = ir.TritonTemplateBuffer
     with (
         mock.patch.object(template, "get_free_symbol_uses", _with_inputs(template.get_free_symbol_uses)),
-        triton_repairs.applied(),
+        triton_code.applied(),
         views.frozen_when_reshaped(),
         lowered_by({op: _guarded(op) for op in _MISLOWERED}),
         lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),

@@ -11,7 +11,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
-from .values import origin_of
+from ..values import origin_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

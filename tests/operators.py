@@ -67,6 +67,8 @@ def samples_of(name, device, dtype, count, is_computed=False):
     info = database()[name]
     torch.manual_seed(0)
     if hasattr(info, "module_cls"):
+        if not dtype.is_floating_point:
+            return []
         given = info.module_inputs_func(info, device=device, dtype=dtype, requires_grad=True, training=True)
         given = [each for each in given if each.forward_input]
     elif info.supports_dtype(dtype, device):

@@ -1,5 +1,6 @@
 """Reductions whose loops run in another order than their dimensions."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -64,3 +65,13 @@ def test_a_scatter_that_adds_from_another_layout():
         return centred.index_add(4, at, centred).roll(2, 0).diagonal(0, 3, 2).sin()
 
     check_gradients(function, torch.randn(2, 4, 17, 20).permute(3, 0, 2, 1).requires_grad_(), torch.tensor([1, 1]))
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(torch.uint8, 1), (torch.int8, -99)])
+def test_reductions_of_bytes(dtype, low):
+    def function(x):
+        others = F.max_pool2d(x[None], (5, 33), return_indices=True)
+        others += x.sum(1, dtype=dtype), x.sign().prod(1, dtype=dtype), x.prod(1, dtype=torch.bool)
+        return x.min(), x.max(), x.argmin(), x.argmax(), x.amin(1), x.amax(1), x.min(1), x.max(1), x.aminmax(), others
+
+    check(function, torch.randint(low, low + 90, (5, 45), dtype=dtype))

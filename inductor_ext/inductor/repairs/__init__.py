@@ -1,7 +1,7 @@
 """Corrections to Inductor's lowering, where it would give wrong numbers. They last for one compile."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,6 +16,13 @@ from . import arithmetic, copies, in_place, indexing, reductions, stock_patterns
 
 aten = torch.ops.aten
 
+_POSITIONS = (aten.argmax.default, aten.argmin.default)
+_EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.max.dim, aten.min.dim)
+_POOLS = (
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool3d_with_indices.default,
+    torch.ops.prims._low_memory_max_pool_with_offsets.default,
+)
 _REORDERINGS = ("reorder_for_locality", "reorder_for_peak_memory")
 
 
@@ -28,19 +35,35 @@ def _on_dense_operands(product: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: product(*tree_map_only(ir.IRNode, dense, args), **kwargs)
 
 
-_WRAPPED = {
-    **dict.fromkeys((aten._weight_int8pack_mm.default, aten._weight_int4pack_mm_for_cpu.default), _on_dense_operands),
-    aten.as_strided.default: views.from_the_operand,
-    **dict.fromkeys((aten.slice.Tensor, aten.select.int), views.settled_first),
-    **dict.fromkeys((aten.eq.Tensor, aten.ne.Tensor), arithmetic.compared),
-    **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), arithmetic.divided),
-    **dict.fromkeys((aten.argmax.default, aten.argmin.default), reductions.flattened),
-    **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims, aten.bmm.default), arithmetic.typed_as_in_eager),
-    **dict.fromkeys((aten.asinh.default, aten.acosh.default), arithmetic.by_logarithm_if_large),
-    torch.ops.prims.convert_element_type.default: arithmetic.rounding_if_meant,
-    aten.abs.default: arithmetic.unless_unsigned,
-    aten.index_put_.default: in_place.indices_first,
+# Each repair wraps the lowerings of its ops, after those above it.
+_WRAPPED: dict[Callable[..., Any], Sequence[Any]] = {
+    _on_dense_operands: (aten._weight_int8pack_mm.default, aten._weight_int4pack_mm_for_cpu.default),
+    views.from_the_operand: (aten.as_strided.default,),
+    views.settled_first: (aten.slice.Tensor, aten.select.int),
+    arithmetic.compared: (aten.eq.Tensor, aten.ne.Tensor),
+    arithmetic.divided: (aten.div.Tensor_mode, aten.div.Scalar_mode),
+    arithmetic.stored_if_it_may_trap: (
+        aten.div.Tensor_mode,
+        aten.remainder.Tensor,
+        aten.remainder.Scalar_Tensor,
+        aten.fmod.Tensor,
+    ),
+    arithmetic.typed_as_in_eager: (aten.any.default, aten.any.dim, aten.any.dims, aten.bmm.default),
+    arithmetic.by_logarithm_if_large: (aten.asinh.default, aten.acosh.default),
+    arithmetic.rounding_if_meant: (torch.ops.prims.convert_element_type.default,),
+    arithmetic.unless_unsigned: (aten.abs.default,),
+    reductions.flattened: _POSITIONS,
+    reductions.widened_if_bytes: (*_POSITIONS, *_EXTREMES, *_POOLS),
+    reductions.widened_if_into_bytes: (aten.sum.default, aten.sum.dim_IntList, aten.prod.default, aten.prod.dim_int),
+    in_place.indices_first: (aten.index_put_.default,),
 }
+
+
+def _wrapped() -> dict[Any, Callable[..., Any]]:
+    made = {op: _guarded(op) for op in _MISLOWERED}
+    for repair, ops in _WRAPPED.items():
+        made |= {op: repair(made.get(op, lowering.lowerings[op])) for op in ops}
+    return made | in_place.foreach_lowerings() | {aten.sym_storage_offset.default: views.eagers_offset}
 
 
 @contextlib.contextmanager
@@ -103,17 +126,13 @@ def applied() -> Iterator[None]:
         mock.patch.object(template, "get_free_symbol_uses", _with_inputs(template.get_free_symbol_uses)),
         triton_code.applied(),
         views.frozen_when_reshaped(),
-        lowered_by({op: _guarded(op) for op in _MISLOWERED}),
-        lowered_by({op: repair(lowering.lowerings[op]) for op, repair in _WRAPPED.items()}),
-        lowered_by({op: arithmetic.stored_if_it_may_trap(lowering.lowerings[op]) for op in arithmetic.DIVISIONS}),
+        lowered_by(_wrapped()),
         strides.own_elements_cloned(),
         strides.scatters_without_repeats(),
-        lowered_by({aten.sym_storage_offset.default: views.eagers_offset}),
         mock.patch.object(GraphLowering, "call_function", arithmetic.saved_as_used(GraphLowering.call_function)),
         _only_this_thread_traces(),
         copies.kept(),
         in_place.ordered(),
-        lowered_by(in_place.foreach_lowerings()),
         reductions.corrected(),
         stock_patterns.narrowed(),
         indexing.exact(),

@@ -16,7 +16,6 @@ from ..values import origin_of
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _HALF = (torch.float16, torch.bfloat16)
-DIVISIONS = (aten.div.Tensor_mode, aten.remainder.Tensor, aten.remainder.Scalar_Tensor, aten.fmod.Tensor)
 
 
 def _rounded(x: Any) -> Any:

@@ -7,8 +7,9 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._inductor import tiling_utils
 from torch._inductor.index_propagation import IndexPropagation, IndexPropVar
-from torch.utils._sympy.functions import ModularIndexing
+from torch.utils._sympy.functions import ModularIndexing, Where
 from torch.utils._sympy.value_ranges import bound_sympy
 
 _PRODUCTS = ("mul", "square")
@@ -55,9 +56,15 @@ def _never_negative(simplified: Callable[..., Any]) -> Callable[..., Any]:
     return repaired
 
 
+def _unless_it_branches(solve: Callable[..., Any]) -> Callable[..., Any]:
+    """The search for a tiling fails on a position that is chosen by a condition."""
+    return lambda position: None if position.has(Where) else solve(position)
+
+
 @contextlib.contextmanager
 def exact() -> Iterator[None]:
     with (
+        mock.patch.object(tiling_utils, "solve_for_tiling", _unless_it_branches(tiling_utils.solve_for_tiling)),
         mock.patch.object(IndexPropagation, "propagate_sympy", _wrapping(IndexPropagation.propagate_sympy)),
         mock.patch.object(ModularIndexing, "eval", classmethod(_never_negative(ModularIndexing.eval))),
     ):

@@ -10,6 +10,36 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.cpp import CppKernelProxy, CppTile2DKernel, TilingSelect
 from torch._inductor.dependencies import extract_read_writes
+from torch.utils._pytree import tree_map_only
+
+_BYTES = (torch.uint8, torch.int8)
+
+
+def widened_if_bytes(extreme: Callable[..., Any]) -> Callable[..., Any]:
+    """The CPU's vector code fills part of a register with bytes, and takes the zeros in the rest for elements."""
+
+    def repaired(x: ir.TensorBox, *args: Any, **kwargs: Any) -> Any:
+        if (dtype := x.get_dtype()) not in _BYTES or x.get_device().type != "cpu":
+            return extreme(x, *args, **kwargs)
+        found = extreme(lowering.to_dtype(x, torch.int32), *args, **kwargs)
+        return tree_map_only(
+            ir.TensorBox,
+            lambda each: lowering.to_dtype(each, dtype) if each.get_dtype() is torch.int32 else each,
+            found,
+        )
+
+    return repaired
+
+
+def widened_if_into_bytes(total: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a sum or a product."""
+
+    def repaired(x: ir.TensorBox, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+        if dtype not in (*_BYTES, torch.bool) or x.get_device().type != "cpu":
+            return total(x, *args, dtype=dtype, **kwargs)
+        return lowering.to_dtype(total(lowering.to_dtype(x, dtype), *args, dtype=torch.int64, **kwargs), dtype)
+
+    return repaired
 
 
 def flattened(position: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +84,7 @@ def _untiled_if_scattering(select: Callable[..., list[int]]) -> Callable[..., li
         writes = (x for body, size in zip(bodies, sizes, strict=True) for x in extract_read_writes(body, *size).writes)
         if not (places := [each.index for each in writes if each.mode == "atomic_add"]):
             return chosen
-        return [] if any(each.is_Integer for each in places) else chosen[-1:]
+        return [x for x in chosen[-1:] if all(f"d{x}" in map(str, each.free_symbols) for each in places)]
 
     return repaired
 

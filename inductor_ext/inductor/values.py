@@ -36,6 +36,11 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def changes_element_size(node: Node) -> bool:
+    """Whether this views a tensor as a wider or a narrower type."""
+    return node.target is torch.ops.aten.view.dtype and node.args[1].itemsize != node.args[0].meta["val"].itemsize
+
+
 def origin_of(node: Node) -> str:
     """The name of the op that was called, before it was decomposed."""
     return str(node.meta.get("original_aten"))

@@ -12,7 +12,7 @@ from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass
 from torch.fx import Node
 
-from ..values import is_view, origin_of
+from ..values import changes_element_size, is_view, origin_of
 from .arithmetic import is_meant_to_round
 from .copies import SCATTERS
 
@@ -119,12 +119,7 @@ def _zero_times_integers_only(add_patterns: Callable[[Any], None]) -> Callable[[
 
 def _unless_cut_up(deduce: Callable[..., Any]) -> Callable[..., Any]:
     """The parts of a constant's elements, such as real and imaginary, are not all alike."""
-
-    def repaired(folder: Any, node: Node) -> Any:
-        is_cut = node.target is aten.view.dtype and node.args[1].itemsize != node.args[0].meta["val"].itemsize
-        return folder.unknown_value if is_cut else deduce(folder, node)
-
-    return repaired
+    return lambda folder, node: folder.unknown_value if changes_element_size(node) else deduce(folder, node)
 
 
 def constants_folded_exactly() -> contextlib.AbstractContextManager[Any]:

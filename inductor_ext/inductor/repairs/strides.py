@@ -17,7 +17,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ..aliases import is_dense
 from ..retracing import replace
-from ..values import is_view
+from ..values import changes_element_size, is_view
 from .views import LAID_OUT, RESTRIDED
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -94,8 +94,8 @@ def _copied(*args: Any, **kwargs: Any) -> Any:
 
 
 def _reads_in_memory_order(node: Node) -> bool:
-    if node.target is aten.view.dtype:
-        return node.args[1].itemsize != node.args[0].meta["val"].itemsize
+    if changes_element_size(node):
+        return True
     if config.fallback_random and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return all(isinstance(getattr(each, "meta", {}).get("val"), torch.Tensor) for each in (node, node.args[0]))
     return node.target is aten.as_strided_scatter.default or node.target in _FACTORISING

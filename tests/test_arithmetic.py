@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -116,3 +117,48 @@ def test_a_float_that_changes(name):
     fast = compiled(function)
     for s in (0.1, 0.3, 0.7, 1.5):
         assert_close(*(gradient(lambda x, each=each, s=s: each(x, s), x) for each in (fast, function)))
+
+
+INTEGER_STEPS = (
+    "({a} + {n})", "({n} - {a})", "({a} * {n})", "({a} // {n})", "({a} % {n})", "{a}.fmod({n})", "(-{a})", "{a}.abs()",
+    "{a}.div({n}, rounding_mode='trunc')", "{a}.clamp(min={n})", "{a}.clamp(max={n})", "({a} + {b})", "({a} - {b})",
+    "torch.minimum({a}, {b})", "torch.where({a} > {n}, {b}, {n})", "({a} // ({b}.abs() + 1))", "({a} % ({b} * 2 + 1))",
+    "{a}.int()", "{a}.char().long()", "({a}.byte() + 64).long()", "({a} < {b}).long()", "({a} / {n}).floor().long()",
+    "({a} >> 2)", "({a} << 1)", "({a} & {n})", "({a} & {b})", "({a} | {b})", "({a} ^ {n})", "(~{a})", "({a} * {b})",
+    "{a}.flip(0)", "{a}.roll({n}, 0)", "{a}.sign()",
+)  # fmt: skip
+
+
+def positions(draw, depth):
+    if not depth:
+        return draw.choice(["i", "j", "k", "(i - 20)", "(j - 64)", "(j - i)", "(j - len(table) // 2)"])
+    a, b = positions(draw, depth - 1), positions(draw, draw.randrange(depth))
+    return draw.choice(INTEGER_STEPS).format(a=a, b=b, n=draw.choice([2, 3, 4, 8, 32, -2, -3, -8, -64]))
+
+
+def on_a_grid(texts):
+    """`i` and `j` are each element's row and column."""
+    grid = "torch.meshgrid(*(torch.arange(n, device=k.device) for n in k.shape), indexing='ij')"
+    return eval(f"lambda table, k: (lambda i, j: [{', '.join(texts)}])(*{grid})")
+
+
+def check_positions(texts, place, dynamic=False):
+    arguments = torch.randn(256).to(place), torch.randint(-99, 99, (32, 128)).to(place)
+    fits = [bool(each.abs().max() < 256) for each in on_a_grid(texts)(*arguments)]
+    texts = [*texts, *(f"table[{text}]" for text in itertools.compress(texts, fits))]
+    function = on_a_grid(texts)
+    results = zip(texts, compiled(function, dynamic=dynamic)(*arguments), function(*arguments), strict=True)
+    assert [text for text, found, expected in results if not torch.equal(found, expected)] == []
+
+
+def test_signs_in_arithmetic_on_positions(place):
+    runs = "(j - 20) // 8", "(j - 64) % 8", "(j - 64).fmod(8)", "(j - 64).div(-8, rounding_mode='trunc')"
+    ranges = "(~i & (j - 64)) + 2", "(j * 3).char().long()", "(j.char() + 64).long()"
+    check_positions([*runs, *ranges, "j // 3 // -2", "j % (i * 2 + 1)"], place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_random_arithmetic_on_positions(place, seed):
+    draw = random.Random(seed)
+    check_positions([positions(draw, draw.randint(1, 4)) for _ in range(12)], place, dynamic=seed % 3 == 2)

@@ -12,7 +12,7 @@ from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_map_only
 
 from .. import aliases
-from . import arithmetic, copies, in_place, indexing, reductions, stock_patterns, strides, triton_code, views
+from . import arithmetic, bounds, copies, in_place, indexing, reductions, stock_patterns, strides, triton_code, views
 
 aten = torch.ops.aten
 
@@ -136,6 +136,7 @@ def applied() -> Iterator[None]:
         reductions.corrected(),
         stock_patterns.narrowed(),
         indexing.exact(),
+        bounds.sound(),
         # A descriptor that is used again would hide what was written to its tensor meanwhile.
         mock.patch.object(ir.TMADescriptor, "create", ir.TMADescriptor._create_impl),
         # Older releases would move one of eager's draws past another.

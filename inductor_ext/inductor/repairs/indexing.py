@@ -28,6 +28,17 @@ def _may_overflow(handler: Any, name: str, value: Any) -> bool:
     return name in _PRODUCTS or limits.bits < 32 or any(abs(x) > 1 << 30 for x in value.expr.atoms(sympy.Integer))
 
 
+def _is_odd_division(handler: Any, name: str, args: Any) -> bool:
+    """The simplifier takes a divisor for a size, and a remainder's dividend for a position."""
+    if name not in ("floordiv", "mod", "remainder"):
+        return False
+    a, b = (sympy.sympify(each.value.expr if isinstance(each, IndexPropVar) else each) for each in args)
+    unsigned = (b,) if name == "floordiv" else (a, b)
+    return any(each not in handler.shape_env.var_to_range for each in b.free_symbols) or not all(
+        each.is_nonnegative or handler.statically_true(each >= 0) for each in unsigned
+    )
+
+
 def _wrapping(propagate: Callable[..., Any]) -> Callable[..., Any]:
     def widened(handler: Any, operand: Any) -> Any:
         is_long = isinstance(operand, IndexPropVar) and operand.value.dtype is torch.int64
@@ -35,6 +46,8 @@ def _wrapping(propagate: Callable[..., Any]) -> Callable[..., Any]:
 
     def repaired(handler: Any, name: str, args: Any, kwargs: Any) -> Any:
         if kwargs.get("use_compute_types") is False:  # a cast that is meant to round
+            return handler.fallback(name, args, kwargs)
+        if _is_odd_division(handler, name, args):
             return handler.fallback(name, args, kwargs)
         result = propagate(handler, name, args, kwargs)
         if isinstance(result, IndexPropVar) and result.is_symbolic and _may_overflow(handler, name, result.value):

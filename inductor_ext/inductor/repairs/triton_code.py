@@ -2,13 +2,18 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
-from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides, TritonOverrides
+from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides, TritonOverrides, TritonPrinter
 from torch._inductor.virtualized import V, ops
+
+_DIVISIONS = ("floordiv", "truncdiv", "mod")
+_SIZE = re.compile(r"(k?s|ps|u)\d+")
 
 
 def _signed_zero(constant: Callable[..., str]) -> Callable[..., str]:
@@ -72,10 +77,39 @@ def _after_the_stores(load: Callable[..., Any]) -> Callable[..., Any]:
     return repaired
 
 
+def _disguised(x: Any) -> str:
+    """The same integers. Triton would divide a run of consecutive ones as if none were negative."""
+    return f"tl.where(({x}) < 0, -tl.abs({x}), tl.abs({x}))"
+
+
+def _value_divided(divide: Callable[..., Any]) -> Callable[..., Any]:
+    def repaired(a: Any, b: Any) -> Any:
+        dtype = getattr(a, "dtype", None)
+        if dtype in (torch.int8, torch.int16, torch.int32, torch.int64) and a.bounds.lower < 0:
+            a = V.kernel.cse.generate(V.kernel.compute, _disguised(a), dtype=dtype, shape=a.shape)
+        return divide(a, b)
+
+    return repaired
+
+
+def _position_divided(printed: Callable[..., str]) -> Callable[..., str]:
+    def repaired(printer: Any, quotient: sympy.Expr) -> str:
+        a, b = quotient.args
+        if not a.is_nonnegative and not all(_SIZE.fullmatch(each.name) for each in a.free_symbols):
+            quotient = quotient.func(sympy.Symbol(_disguised(printer._print(a)), integer=True), b, evaluate=False)
+        return printed(printer, quotient)
+
+    return repaired
+
+
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     constant = _signed_zero(TritonOverrides._shaped_constant)
+    values: Any = {x: staticmethod(_value_divided(getattr(TritonOverrides, x))) for x in _DIVISIONS}
+    positions: Any = {x: _position_divided(getattr(TritonPrinter, x)) for x in ("_print_FloorDiv", "_print_PythonMod")}
     with (
+        mock.patch.multiple(TritonOverrides, **values),
+        mock.patch.multiple(TritonPrinter, **positions),
         mock.patch.object(TritonOverrides, "_shaped_constant", staticmethod(constant)),
         mock.patch.object(TritonOverrides, "signbit", staticmethod(_sign_bit)),
         # Some releases draw four numbers at once, which depend on how the kernel is tiled.

@@ -42,6 +42,7 @@ _WRAPPED: dict[Callable[..., Any], Sequence[Any]] = {
     views.settled_first: (aten.slice.Tensor, aten.select.int),
     arithmetic.compared: (aten.eq.Tensor, aten.ne.Tensor),
     arithmetic.divided: (aten.div.Tensor_mode, aten.div.Scalar_mode),
+    arithmetic.exact_remainder: (aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor),
     arithmetic.stored_if_it_may_trap: (
         aten.div.Tensor_mode,
         aten.remainder.Tensor,

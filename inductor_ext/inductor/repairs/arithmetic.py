@@ -84,33 +84,59 @@ def saved_as_used(call_function: Callable[..., Any]) -> Callable[..., Any]:
     return repaired
 
 
+def _crosses_zero(remainder: Any, b: Any, dtype: torch.dtype) -> Any:
+    zero = ops.constant(0.0, dtype)
+    return ops.logical_and(ops.ne(remainder, zero), ops.logical_xor(ops.lt(b, zero), ops.lt(remainder, zero)))
+
+
 def _floor_quotient(a: Any, b: Any, dtype: torch.dtype) -> Any:
     """By way of the remainder, so that 1 // 0.1 is 9 and a multiple never falls one short."""
     zero, half, one = (ops.constant(each, dtype) for each in (0.0, 0.5, 1.0))
     remainder, plain = ops.fmod(a, b), a / b
-    crosses = ops.logical_and(ops.ne(remainder, zero), ops.ne(ops.lt(b, zero), ops.lt(remainder, zero)))
-    quotient = (a - remainder) / b - ops.where(crosses, one, zero)
+    quotient = (a - remainder) / b - ops.where(_crosses_zero(remainder, b, dtype), one, zero)
     whole = ops.floor(quotient)
     whole = whole + ops.where(ops.gt(quotient - whole, half), one, zero)
     return ops.where(ops.eq(b, zero), plain, ops.where(ops.eq(quotient, zero), ops.copysign(zero, plain), whole))
+
+
+def _widened(*operands: Any) -> tuple[Any, torch.dtype]:
+    """As tensors of the result's shape, in float32 at least."""
+    result = V.graph.current_node.meta["val"]
+    wide = torch.promote_types(result.dtype, torch.float32)
+    cast = [
+        lowering.to_dtype(lowering.maybe_copy_cpu_scalar(each, result.device), wide)
+        if isinstance(each, ir.TensorBox)
+        else each
+        for each in operands
+    ]
+    return lowering.broadcast_tensors(*lowering.promote_constants(cast)), wide
+
+
+def exact_remainder(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor subtracts a rounded multiple of the divisor, which leaves nothing of a large float's remainder."""
+
+    def floored(a: Any, b: Any, dtype: torch.dtype) -> Any:
+        remainder = ops.fmod(a, b)
+        return ops.where(_crosses_zero(remainder, b, dtype), remainder + b, remainder)
+
+    def repaired(a: Any, b: Any) -> Any:
+        if not (dtype := V.graph.current_node.meta["val"].dtype).is_floating_point:
+            return usual(a, b)
+        operands, wide = _widened(a, b)
+        as_in_eager = (lowering.to_dtype(_rounded_for_certain(lowering.to_dtype(x, dtype)), wide) for x in operands)
+        return lowering.to_dtype(lowering.make_pointwise(functools.partial(floored, dtype=wide))(*as_in_eager), dtype)
+
+    return repaired
 
 
 def divided(usual: Callable[..., Any]) -> Callable[..., Any]:
     """A GPU's float32 division is approximate, and may land just below a whole number."""
 
     def repaired(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-        result = V.graph.current_node.meta["val"]
-        dtype = result.dtype
+        dtype = V.graph.current_node.meta["val"].dtype
         if rounding_mode is None or not dtype.is_floating_point:
             return usual(a, b, rounding_mode=rounding_mode)
-        wide = torch.promote_types(dtype, torch.float32)
-        operands = [
-            lowering.to_dtype(lowering.maybe_copy_cpu_scalar(each, result.device), wide)
-            if isinstance(each, ir.TensorBox)
-            else each
-            for each in (a, b)
-        ]
-        operands = lowering.broadcast_tensors(*lowering.promote_constants(operands))
+        operands, wide = _widened(a, b)
         if rounding_mode == "floor":
             return lowering.to_dtype(
                 lowering.make_pointwise(functools.partial(_floor_quotient, dtype=wide))(*operands), dtype

@@ -164,6 +164,17 @@ def test_signs_in_arithmetic_on_positions(place):
     check_positions([*runs, *ranges, "j // 3 // -2", "j % (i * 2 + 1)"], place)
 
 
+@pytest.mark.gpu
+def test_division_of_a_long_range_that_starts_below_zero():
+    """It takes several elements to a thread."""
+
+    def function(x):
+        run = torch.arange(len(x), device=x.device) - len(x) // 2 - 4
+        return run // 8 + x, run.div(8, rounding_mode="trunc") + x, run % 8 + x
+
+    check(function, torch.zeros(1 << 20, dtype=torch.int64, device="cuda"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_arithmetic_on_positions(place, seed):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import inductor_ext
 from inductor_ext.inductor.builtin import alignment, matmul
 
-from .helpers import assert_close, compiled
+from .helpers import assert_close, check, compiled
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -252,6 +252,18 @@ def test_norm_before_a_vector_product(make, dtype, norm):
     assert launches(report) == 1
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_operands_that_follow_a_vector_product(make, rows):
+    def function(x, w, residual, scale, state):
+        y = F.linear(x, w) * scale + residual.exp() + residual[:, :1] + residual.flip(1)
+        state.add_(y)
+        return F.linear(state, w.t()) + x
+
+    args = make(rows, 40), make(37, 40) / 6, make(rows, 37), make(37), make(rows, 37)
+    verify(lambda *args: function(*args[:-1], args[-1].clone()), *args, uses="matmul")
+    check(function, *args)
+
+
 def test_what_only_resembles_a_norm_is_left(make):
     def function(x, y, w):
         of_another = x * torch.rsqrt(y.pow(2).mean(-1, True) + 1e-5)
@@ -351,6 +363,16 @@ def test_decode_splits_its_keys(make, monkeypatch, skip_bytes):
     q[0, 1, 0, 2] = math.nan
     mask = torch.arange(600, device=q.device) < torch.tensor([300, 0, 600], device=q.device).view(3, 1, 1, 1)
     assert launches(verify(function, q, k, v, mask, uses="attention attention_mask")) == 2
+
+
+@pytest.mark.parametrize(("queries", "added"), [(1, False), (1, True), (20, False)])
+def test_masked_keys_at_either_end_are_skipped(make, monkeypatch, queries, added):
+    monkeypatch.setattr("inductor_ext.inductor.builtin.attention._SKIP_BYTES", 0)
+    q, k, v = (make(4, 1, length, 16, dtype=torch.float16) for length in (queries, 1300, 1300))
+    mask = torch.zeros(4, 1, queries, 1300, dtype=torch.bool, device=q.device)
+    mask[0, ..., 1299] = mask[1, ..., 500:700] = mask[2, :, 0, 0] = mask[2, :, -1, 900] = True
+    mask = torch.where(mask, 0.5, -math.inf).half() if added else mask
+    verify(F.scaled_dot_product_attention, q, k, v, mask, uses="attention")
 
 
 @pytest.mark.parametrize("chosen", [False, True])

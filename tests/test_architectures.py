@@ -186,7 +186,7 @@ def assert_near(actual, expected):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=float(1e-3 * theirs.abs().max() + floor))
 
 
-@pytest.mark.parametrize("name", cases(MODELS, quick=["qwen3", "mixtral"]))
+@pytest.mark.parametrize("name", cases(MODELS, quick=["mixtral"]))
 @torch.no_grad()
 def test_inference(name):
     model, inputs = built(name)
@@ -196,7 +196,7 @@ def test_inference(name):
     assert counts["calls"]
 
 
-@pytest.mark.parametrize("name", cases(TRAINED, quick=["vit"]))
+@pytest.mark.parametrize("name", cases(TRAINED, quick=[]))
 def test_training(name):
     model, inputs = built(name)
     twin, given, found = copy.deepcopy(model.train(name == "resnet")), inputs(), []

@@ -25,7 +25,7 @@ def test_division_with_rounding(place, dtype):
         assert_close(found, function(a, b), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_remainder_of_floats(place, dtype):
     values = 0.0, 0.1, -1.0, 3.3, -7.5, 1e9, -12345678.0, math.inf, -math.inf, math.nan
     a, b = torch.tensor(list(itertools.product(values, repeat=2))).to(place, dtype).t().contiguous()

@@ -120,6 +120,7 @@ def test_training(device, dynamic, repeats_lowered):
     assert len(repeats_lowered) == 2 and min(repeats_lowered) >= 2
 
 
+@pytest.mark.slow
 def test_layers_of_two_kinds_and_a_frozen_one(repeats_lowered):
     model = Stack(Layer(F.relu if index % 2 else torch.tanh) for index in range(7))
     model.layers[3].up.weight.requires_grad_(False)

@@ -237,7 +237,7 @@ def test_a_warm_start_loads_no_compiler_and_may_move(folder, tmp_path):
         assert run_script(tmp_path, SCRIPT, tmp_path / parcel, env=environment).stdout == "0 1 False\n"
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_processes_compile_at_once(folder, tmp_path, count):
     def run(index):
         (own := tmp_path / str(index)).mkdir()

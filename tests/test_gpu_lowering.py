@@ -36,6 +36,7 @@ def test_foreach_kernel(accelerator):
     check(lambda xs: torch._foreach_mul_(xs, 2.0), [torch.randn(size, device=accelerator) for size in (5, 1100, 64)])
 
 
+@pytest.mark.slow
 def test_split_scan_zeroes_its_workspace(accelerator):
     check(lambda x: (x + 1).cumsum(0), torch.randint(9, (40000,), device=accelerator), calls=4)
 

@@ -94,6 +94,7 @@ def test_untraceable_callable_runs_on_real_tensors(monkeypatch):
         compiled(lambda x: F.gelu(x))(x)
 
 
+@pytest.mark.slow
 def test_triton_example(accelerator):
     from examples import triton_rms_norm
 

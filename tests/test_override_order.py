@@ -235,6 +235,7 @@ def gradient(grad): return torch.addmm(grad, grad, grad, alpha=0, beta={})
 """
 
 
+@pytest.mark.slow
 def test_caches_follow_edits_between_runs(tmp_path):
     def run(factor, slope, *rows):
         (tmp_path / "helper.py").write_text(HELPER.format(factor, slope))

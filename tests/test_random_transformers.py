@@ -112,7 +112,7 @@ def inputs(batch, queries, has_past):
     )
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(each, marks=pytest.mark.slow) for each in range(2, 60))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 60))])
 def test_transformer(accelerator, seed):
     chance = random.Random(seed)
     function, given = transformer(chance), inputs(*chance.choice([(1, 1, 1), (3, 1, 1), (2, 7, 0), (1, 19, 1)]))

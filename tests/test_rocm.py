@@ -20,7 +20,7 @@ REPLAY = "scalars_change or mutated_input or callers_capture or failed_repointin
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a process has one driver")
 @pytest.mark.parametrize(
     ("arch", "chosen"),
-    [("gfx942", f"on_amd or {REPLAY}"), pytest.param("gfx950", "on_amd", marks=pytest.mark.slow)],
+    [("gfx942", "on_amd"), pytest.param("gfx950", f"on_amd or {REPLAY}", marks=pytest.mark.slow)],
     ids=["gfx942", "gfx950"],
 )
 def test_simulated(arch, chosen):

@@ -32,6 +32,16 @@ def test_the_remainder_of_floats(place, dtype):
     check(lambda a, b: (a % b, a % 3.3, a % -math.inf, 1e9 % b, torch.arange(100, device=place) % b), a, b)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_scalar_takes_the_type_of_a_half_precision_tensor(place, dtype):
+    def function(x, scalar):
+        orders = [x == 0.1, x > 0.1, x >= 0.1, x <= 3.3, x < 257, x.clamp(min=0.1) != 0.1, x > scalar, scalar >= x]
+        return torch.stack(orders), x.fmod(3.3)
+
+    x = torch.tensor([0.1, 3.3, -0.1, 256, 258, 330, 1000, 6.6] * 5).to(place, dtype)
+    check(function, x, torch.tensor(0.1))
+
+
 def gradient(function, x):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(function(x).sum(), x)[0].float()

@@ -16,6 +16,7 @@ from . import arithmetic, bounds, copies, in_place, indexing, reductions, stock_
 
 aten = torch.ops.aten
 
+_BY_VALUE = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.fmod)
 _POSITIONS = (aten.argmax.default, aten.argmin.default)
 _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.max.dim, aten.min.dim)
 _POOLS = (
@@ -41,6 +42,7 @@ _WRAPPED: dict[Callable[..., Any], Sequence[Any]] = {
     views.from_the_operand: (aten.as_strided.default,),
     views.settled_first: (aten.slice.Tensor, aten.select.int),
     arithmetic.compared: (aten.eq.Tensor, aten.ne.Tensor),
+    arithmetic.with_a_rounded_scalar: [each for op in _BY_VALUE for each in (op.Tensor, op.Scalar)],
     arithmetic.divided: (aten.div.Tensor_mode, aten.div.Scalar_mode),
     arithmetic.exact_remainder: (aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor),
     arithmetic.stored_if_it_may_trap: (

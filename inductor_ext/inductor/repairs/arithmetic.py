@@ -9,6 +9,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V, ops
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from ..values import origin_of
@@ -39,6 +40,30 @@ def _rounded_for_certain(x: Any) -> Any:
 def compared(usual: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient of a maximum looks for its rounded value among elements that may have been computed anew."""
     return lambda a, b: usual(_rounded_for_certain(a), _rounded_for_certain(b))
+
+
+def _as_element_of(scalar: Any, x: Any) -> Any:
+    """None unless `x` is a half-precision tensor, and a cast to its type may change the scalar."""
+    if not isinstance(x, ir.TensorBox) or (dtype := x.get_dtype()) not in _HALF:
+        return None
+    if isinstance(scalar, int | float):
+        with unset_fake_temporarily():
+            rounded = torch.tensor(float(scalar), dtype=dtype, device="cpu").item()
+        return None if rounded == scalar else rounded
+    if isinstance(scalar, ir.TensorBox) and x.get_size() and not scalar.get_size() and scalar.get_dtype() is not dtype:
+        return lowering.to_dtype(lowering.maybe_copy_cpu_scalar(scalar, x.get_device()), dtype)
+    return None
+
+
+def with_a_rounded_scalar(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """In eager, a bfloat16 that was made from 0.1 equals 0.1."""
+
+    def repaired(a: Any, b: Any) -> Any:
+        if (scalar := _as_element_of(b, a)) is not None:
+            return compared(usual)(a, scalar)
+        return usual(a, b) if (scalar := _as_element_of(a, b)) is None else compared(usual)(scalar, b)
+
+    return repaired
 
 
 def _is_cast(node: Node) -> bool:

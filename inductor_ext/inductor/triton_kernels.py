@@ -35,7 +35,6 @@ _POINTEES = {
 }
 _TENSOR_MAP_TYPES = {8: 10, 9: 8, 10: 9}  # where the driver's numbering differs from the device's
 _COLUMNS = 8  # that a program sums
-_REGISTERS = 1 << 16  # of a processor
 _SCRATCH = ("global_scratch", "profile_scratch")
 
 
@@ -103,7 +102,6 @@ class TritonKernel:
         if self.ladder:
             tuner.configs = [Config({sources.RUNG: n}, x.warps, x.stages) for n, x in enumerate(self.ladder)]
         self.device = tuner.device_props.index
-        self.is_small = self.source.waits and getattr(module, "IS_SMALL", tuning.is_small(tuner))
         self.descends = (
             tuning.can_time(tuner) and tuner.inductor_meta.get("coordinate_descent_tuning") and tuner.size_hints
         )
@@ -123,8 +121,6 @@ class TritonKernel:
             meta = self.tuner._create_compile_meta(self.configs[index])
             source = ASTSource(self.tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
             options = self.tuner._create_compile_options(self.configs[index], meta)
-            if self.is_small:  # or the assembler would save registers by loading one value after another
-                options["maxnreg"] = options.get("maxnreg") or min(255, _REGISTERS // 32 // options["num_warps"])
             given = workers.cache(), self.key, source, _target(self.tuner.device_props), options
             self.compiling[index] = workers.pool().submit(binaries.build, *given)
         return self.compiling[index]

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from .artifact import Artifact
 from .scope import Builder
 
 _LARGE = 1 << 22  # elements; below this a flat pointwise kernel takes the time of a launch whatever its block
-_SMALL = 1 << 19
 _PROGRAM, _PROGRAMS = 1024, 256  # elements that keep a program busy, and programs that fill a GPU
 _MUCH_SCRATCH = 64 << 20
 _LAUNCHES, _ROUNDS = 4, 3
@@ -33,13 +31,6 @@ _HEAD_START = 400_000  # cycles that the GPU waits, so that it finds the launche
 def can_time(tuner: Any) -> bool:
     """Scratch memory holds zeros, so a kernel that checks the values it loads is left to `ranked`."""
     return torch.cuda.is_initialized() and not tuner.deterministic_mode and "device_assert" not in tuner.fn.src
-
-
-def is_small(tuner: Any) -> bool:
-    """Whether all of a kernel's programs are sure to run at once."""
-    hints = tuner.size_hints or {}
-    is_static = all(re.search(rf"\b{axis}numel = \d+\n", tuner.fn.src) for axis in hints)
-    return bool(hints) and is_static and math.prod(hints.values()) <= _SMALL
 
 
 def contenders(tuner: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from triton.language import tensor as Tensor
 from triton.language import tuple as Tuple
 from triton.language.extra import libdevice
 
-from .common import prefetch_lines, product, wait
+from .common import product, wait
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 TIMES, TANH, PLUS, FILL, KEEP = map(tl.constexpr, range(5))  # the kinds of step in `changed`
@@ -77,37 +77,14 @@ def dropout_factors(SEED: Tensor, rows: Tensor, first: Tensor, BN: Constant, DRO
 
 
 @triton.jit
-def _unmasked_span(
-    MASK: Tensor, step: Tensor, start: Tensor, stop: Tensor, query: Tensor, real: Tensor, CAUSAL: Constant,
-    KIND: Constant, BN: Constant, STRIDE: Constant,
-) -> Tuple:  # fmt: skip
-    """Narrows a range of blocks of BN keys, which lie STRIDE apart, to those from the first to the last in sight."""
-    BLOCKS: tl.constexpr = max(1, 8192 // (BN * query.shape[0]))
-    at = tl.arange(0, BLOCKS * BN)
-    lowest, highest = stop, start
-    for first in range(start, stop, BLOCKS * STRIDE):
-        block = first + at // BN * STRIDE
-        key = tl.max_contiguous(tl.multiple_of(block + at % BN, BN), BN)
-        allowed = masking(MASK, step, key, stop, query, real, CAUSAL, KIND)[0]
-        lowest = tl.minimum(lowest, tl.min(tl.where(allowed, block[None, :], stop)))
-        highest = tl.maximum(highest, tl.max(tl.where(allowed, block[None, :] + 1, start)))
-    return tl.cdiv(lowest, BN) * BN, highest  # spelled so that its alignment shows
-
-
-@triton.jit
-def _prefetch_block(X: Tensor, at: Tuple, first: Tensor, keys: Tensor, BN: Constant, D: Constant, BD: Constant) -> None:
-    LINE: tl.constexpr = min(BD, 1024 // X.dtype.element_ty.primitive_bitwidth)
-    key, d = first + tl.arange(0, BN)[:, None], tl.arange(0, BD // LINE)[None, :] * LINE
-    prefetch_lines(X + key * at[2] + d * at[3], (key < keys) & (d < D))
-
-
-@triton.jit
 def _absorb(
-    state: Tuple, q: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, added: Tensor, factors: Tensor,
-    SCALE: Constant, UNIT: Constant, ADDS: Constant, PRECISION: Constant, STEPS: Tuple, operands: Tuple,
+    state: Tuple, q: Tensor, keys_at: Tensor, values_at: Tensor, key_inside: Tensor, value_inside: Tensor,
+    allowed: Tensor, added: Tensor, factors: Tensor, SCALE: Constant, UNIT: Constant, ADDS: Constant,
+    PRECISION: Constant, STEPS: Tuple, operands: Tuple,
 ) -> Tuple:  # fmt: skip
     """Scores are counted in a UNIT. Where that is the scale, they need no scaling of their own."""
     total, top, weight = state
+    keys, values = tl.load(keys_at, key_inside, 0.0), tl.load(values_at, value_inside, 0.0)
     scores = product(q, keys, tl.zeros((q.shape[0], keys.shape[1]), tl.float32), PRECISION)
     if SCALE != UNIT:
         scores *= SCALE
@@ -131,38 +108,28 @@ def attention_tile(
 ) -> Tuple:  # fmt: skip
     """The grid is (batch * key heads, tiles of rows, splits of the keys). The tuples are strides.
 
-    MASK_KIND is 1 for a boolean mask and 2 for one that is added. With SKIP, the masked blocks of keys at either end
-    are never loaded. Splits take the blocks in turn, and leave the tile undivided by its weight. EXTRA has the
-    operands of the STEPS.
+    MASK_KIND is 1 for a boolean mask and 2 for one that is added. With SKIP, a masked block of keys is never loaded.
+    With several splits the tile is not yet divided by its weight. EXTRA has the operands of the STEPS.
     """
-    SHORT: tl.constexpr = BM <= 32 and Q.dtype.element_ty.primitive_bitwidth == 16 and HOPPER
     UNIT: tl.constexpr = SCALE if MASK_KIND != 2 and SCALE > 0 and len(STEPS) == 0 else 1.0
     batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     rows = tl.program_id(1) * BM + tl.arange(0, BM)
     real = rows < GROUP * queries
     head, query = kv_head * GROUP + rows // queries, rows % queries
     d, dv = tl.arange(0, BD), tl.arange(0, BDV)
-    start, stop = tl.program_id(2) * BN, keys + 0 * tl.program_id(2)
+    share = tl.cdiv(keys, BN * SPLITS) * BN
+    start = tl.program_id(2) * share
+    stop = tl.minimum(start + share, keys)
     if CAUSAL:
         stop = tl.minimum(stop, tl.max(query) + 1)
-    K += batch * k_at[0] + kv_head.to(tl.int64) * k_at[1]
-    V += batch * v_at[0] + kv_head.to(tl.int64) * v_at[1]
-    if HOPPER and queries == 1:  # a cache, which has been in memory since the last token
-        _prefetch_block(K, k_at, start, keys, BN, D, BD)
-        _prefetch_block(V, v_at, start, keys, BN, DV, BDV)
-    K += d[:, None] * k_at[3]
-    V += dv[None, :] * v_at[3]
+    K += batch * k_at[0] + kv_head.to(tl.int64) * k_at[1] + d[:, None] * k_at[3]
+    V += batch * v_at[0] + kv_head.to(tl.int64) * v_at[1] + dv[None, :] * v_at[3]
     MASK += batch * mask_at[0] + (head * mask_at[1] + query * mask_at[2])[:, None]
     wait(HOPPER, beside)
     Q += batch * q_at[0] + (head * q_at[1] + query * q_at[2])[:, None] + d[None, :] * q_at[3]
-    if not SHORT:
-        q = tl.load(Q, real[:, None] & (d[None, :] < D), 0.0)
-    if SKIP:
-        start, stop = _unmasked_span(MASK, mask_at[3], start, stop, query, real, CAUSAL, MASK_KIND, BN, BN * SPLITS)
+    q = tl.load(Q, real[:, None] & (d[None, :] < D), 0.0)
     state = tl.zeros((BM, BDV), tl.float32), tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
-    for first in range(start, stop, BN * SPLITS):
-        if SHORT:  # few queries load with each block of keys, or the first block would wait for them
-            q = tl.load(Q + tl.minimum(first, 0), real[:, None] & (d[None, :] < D), 0.0)
+    for first in range(start, stop, BN):
         key = tl.multiple_of(first, BN) + tl.arange(0, BN)
         allowed, added = masking(MASK, mask_at[3], key, keys, query, real, CAUSAL, MASK_KIND)
         operands = ()
@@ -170,12 +137,14 @@ def attention_tile(
             place = batch * extra_at[index][0] + head * extra_at[index][1] + query * extra_at[index][2]
             operand_at = EXTRA[index] + place[:, None] + key[None, :] * extra_at[index][3]
             operands += (tl.load(operand_at, allowed & real[:, None], 0),)  # type: ignore[assignment]
-        k = tl.load(K + key[None, :] * k_at[2], (key[None, :] < keys) & (d[:, None] < D), 0.0)
-        v = tl.load(V + key[:, None] * v_at[2], (key[:, None] < keys) & (dv[None, :] < DV), 0.0)
-        factors = dropout_factors(SEED, rows, first, BN, DROPOUT)
-        state = _absorb(
-            state, q, k, v, allowed, added, factors, SCALE, UNIT, MASK_KIND == 2, PRECISION, STEPS, operands
-        )
+        keys_at, key_inside = K + key[None, :] * k_at[2], (key[None, :] < keys) & (d[:, None] < D)
+        values_at, value_inside = V + key[:, None] * v_at[2], (key[:, None] < keys) & (dv[None, :] < DV)
+        if not SKIP or tl.max(allowed.to(tl.int32)) > 0:
+            factors = dropout_factors(SEED, rows, first, BN, DROPOUT)
+            state = _absorb(
+                state, q, keys_at, values_at, key_inside, value_inside, allowed, added, factors, SCALE, UNIT,
+                MASK_KIND == 2, PRECISION, STEPS, operands,
+            )  # fmt: skip
     total, top, weight = state
     if SPLITS == 1:
         total = _normalised(total, weight, len(STEPS) == 0)

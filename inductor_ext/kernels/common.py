@@ -52,19 +52,6 @@ def prefetch(memory: tl.tensor, BYTES: tl.constexpr, part: tl.tensor, parts: tl.
 
 
 @triton.jit
-def prefetch_lines(pointers: tl.tensor, inside: tl.tensor) -> None:
-    """The same for the cache line at each pointer."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [pointers.to(tl.int64), inside.to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def running_softmax(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
     """The greatest value so far, and the sum of exp(value - greatest), after one more value."""
     ratio = tl.where(x == top, 1.0, tl.exp(-tl.abs(x - top)))

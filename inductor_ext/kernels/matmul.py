@@ -42,11 +42,12 @@ def _load(pointers: Tensor, inside: Tensor, MASKED: Constant, ONCE: Constant = F
 
 
 @triton.jit
-def vector_weights(
-    W: Tuple, BIAS: Tuple, GAIN: Tensor, N: Tuple, K: Constant, w_n: Constant, HAS_BIAS: Constant, GATED: Constant,
-    HAS_GAIN: Constant, BN: Constant, BK: Constant, RAGGED: Constant, STILL: Constant, HOPPER: Constant, beside: Tensor,
+def vector_tile(
+    X: Tensor, W: Tuple, BIAS: Tuple, GAIN: Tensor, SHIFT: Tensor, N: Tuple, K: Constant, x_k: Constant, w_n: Constant,
+    HAS_BIAS: Constant, GATED: Constant, NORM: Constant, HAS_GAIN: Constant, HAS_SHIFT: Constant, EPSILON: Constant,
+    BN: Constant, BK: Constant, RAGGED: Constant, STILL: Constant, HOPPER: Constant, beside: Tensor,
 ) -> Tuple:  # fmt: skip
-    """Loads weights whose K axis is contiguous, for `vector_tile`, and waits for the row.
+    """One row times weights whose K axis is contiguous. NORM is 1 for RMS norm and 2 for layer norm.
 
     STILL says that no kernel of this graph has written the weights, which can then load while the row is computed.
     """
@@ -56,8 +57,10 @@ def vector_weights(
         wait(HOPPER, beside)
     at = columns[:, None] * w_n + k
     w = _load(weight + at, inside[:, None] & (k < K), RAGGED, True)
-    w2 = _load(W[1] + at, inside[:, None] & (k < K), RAGGED, True) if GATED else w
-    gain = _load(GAIN + k, k < K, BK != K) if HAS_GAIN else k
+    if GATED:
+        w2 = _load(W[1] + at, inside[:, None] & (k < K), RAGGED, True)
+    if HAS_GAIN:
+        gain = _load(GAIN + k, k < K, BK != K)
     first = tl.zeros((BN,), tl.float32)
     second = first
     if HAS_BIAS:
@@ -66,17 +69,6 @@ def vector_weights(
             second = tl.load(BIAS[1] + columns, inside).to(tl.float32)
     if STILL:
         wait(HOPPER, beside)
-    return (w, w2, gain, first, second), n[None, :], inside[None, :]
-
-
-@triton.jit
-def vector_tile(
-    X: Tensor, weights: Tuple, SHIFT: Tensor, K: Constant, x_k: Constant, GATED: Constant, NORM: Constant,
-    HAS_GAIN: Constant, HAS_SHIFT: Constant, EPSILON: Constant, BK: Constant,
-) -> Tuple:  # fmt: skip
-    """One row times the weights. NORM is 1 for RMS norm and 2 for layer norm."""
-    w, w2, gain, first, second = weights
-    k = tl.arange(0, BK)[None, :]
     x = _load(X + k * x_k, k < K, BK != K).to(tl.float32)
     scale = 1.0
     if NORM == 2:
@@ -91,7 +83,7 @@ def vector_tile(
     first += tl.sum(w.to(tl.float32) * x, 1) * scale
     if GATED:
         second += tl.sum(w2.to(tl.float32) * x, 1) * scale
-    return first[None, :], second[None, :]
+    return first[None, :], second[None, :], n[None, :], inside[None, :]
 
 
 @triton.jit
@@ -152,7 +144,7 @@ def matrix_tile(
     x_at = X + m[:, None] * x_m + k[None, :] * x_k
     w_at = k[:, None] * w_k + columns[None, :] * w_n
     _start(W, BYTES, HOPPER, beside)
-    if BM <= 64 or BN <= 64:  # a larger tile has no registers to keep them in
+    if BN <= 64:  # a wider tile has no registers to keep them in
         first_bias = _bias(bias, columns, inside, HAS_BIAS)
         second_bias = _bias(BIAS[len(W) - 1], columns, inside, HAS_BIAS and GATED)
     first = tl.zeros((BM, BN), tl.float32)
@@ -166,7 +158,7 @@ def matrix_tile(
         first = product(x, _load(weight + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), first, PRECISION)
         if GATED:
             second = product(x, _load(W[1] + w_at + step * BK * w_k, w_inside, RAGGED_N or RAGGED_K), second, PRECISION)
-    if BM > 64 and BN > 64:
+    if BN > 64:
         first_bias = _bias(bias, columns, inside, HAS_BIAS)
         second_bias = _bias(BIAS[len(W) - 1], columns, inside, HAS_BIAS and GATED)
     return first + first_bias, second + second_bias, m[:, None], n[None, :], (m[:, None] < M) & inside[None, :]

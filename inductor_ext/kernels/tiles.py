@@ -218,12 +218,7 @@ def attention_tile(batches: int, rows: int, keys: int, width: int, itemsize: int
     blocks = ceil_div(keys, block_keys)
     splits = min(blocks, machine.processors // programs, 32) if blocks > 3 else 1
     splits = ceil_div(blocks, ceil_div(blocks, max(splits, 1)))
-    steps = ceil_div(blocks, splits)
-    if machine.hopper and itemsize == 2 and block_rows <= 32:  # even one step's loads then set out together
-        stages = 3 if steps > 1 and programs * splits <= machine.processors else 2
-    else:
-        stages = min(2, steps)
-    return Tile(block_rows, block_keys, width, splits, 4, stages)
+    return Tile(block_rows, block_keys, width, splits, 4, min(2, ceil_div(blocks, splits)))
 
 
 def attention_ladder(keys: int, width: int, itemsize: int, machine: Machine) -> Ladder:

@@ -45,13 +45,11 @@ def _lower(x: Any, weights: Any, ends: Any) -> Any:
     body = [
         f"expert = expert_of(ENDS, {ends.get_stride()[0]}, {experts}, {tiles.power_of_two(experts)}, "
         f"{machine.hopper}, beside)",
-        f"weights, column, inside = vector_weights((W + expert * {w_expert},), (W,), X, ({n},), {k}, {w_n}, False, "
-        f"False, False, BN, {tile.depth}, {bool(n % tile.columns) or tile.depth != k}, False, False, 0)",
-        f"result, _ = vector_tile(X + tl.program_id(1) * {x_m}, weights, X, {k}, {x_k}, False, 0, False, False, 0.0, "
-        f"{tile.depth})",
+        f"result, _, column, inside = vector_tile(X + tl.program_id(1) * {x_m}, (W + expert * {w_expert},), (W,), "
+        f"X, X, ({n},), {k}, {x_k}, {w_n}, False, False, 0, False, False, 0.0, BN, {tile.depth}, "
+        f"{bool(n % tile.columns) or tile.depth != k}, False, False, 0)",
         "row = tl.program_id(1) + 0 * column",
     ]
     inputs, layout = {"X": x, "W": weights, "ENDS": ends}, ir.FixedLayout(device, dtype, [m, n])
     grid = tiles.ceil_div(n, tile.columns), m, 1
-    functions = "matmul.expert_of, vector_weights, vector_tile"
-    return templates.launch(functions, inputs, body, layout, ("row", "column"), grid, [tile])
+    return templates.launch("matmul.expert_of, vector_tile", inputs, body, layout, ("row", "column"), grid, [tile])

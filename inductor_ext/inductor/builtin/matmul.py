@@ -226,15 +226,13 @@ def _lower(
     m, (x_m, x_k) = int(m), (f"({{{{stride('X', {axis})}}}})" for axis in (0, 1))
     tile = tiles.vector_tile(m * n, k, together, dtype.itemsize, machine)
     still = all(templates.is_still(each.get_name()) for name, each in inputs.items() if name not in ("X", "SHIFT"))
+    scales = ", ".join(name if name in inputs else "X" for name in ("GAIN", "SHIFT"))
     row = "tl.program_id(1)" if m > 1 else "0"
     body = [
-        f"weights, column, inside = vector_weights({pointers}, {'X' if gain is None else 'GAIN'}, {widths}, {k}, "
-        f"{w_n}, {bool(biases)}, {bool(gate)}, {gain is not None}, BN, {tile.depth}, "
-        f"{is_ragged(tile) or tile.depth != k}, {still}, {machine.hopper}, beside)",
+        f"first, second, column, inside = vector_tile(X + {row} * {x_m}, {pointers}, {scales}, {widths}, {k}, {x_k}, "
+        f"{w_n}, {bool(biases)}, {bool(gate)}, {norm}, {gain is not None}, {shift is not None}, {epsilon}, "
+        f"{tile.columns}, {tile.depth}, {is_ragged(tile) or tile.depth != k}, {still}, {machine.hopper}, beside)",
         f"row = {row} + 0 * column",
-        *templates.operand_loads(n),
-        f"first, second = vector_tile(X + {row} * {x_m}, weights, {'X' if shift is None else 'SHIFT'}, {k}, {x_k}, "
-        f"{bool(gate)}, {norm}, {gain is not None}, {shift is not None}, {epsilon}, {tile.depth})",
     ]
     budget = _AHEAD_BYTES if machine.hopper else 0
     for index, each in enumerate(map(templates.in_memory, ahead or ())):
@@ -242,8 +240,7 @@ def _lower(
             inputs[f"AHEAD{index}"], budget = each, budget - count
             body.append(f"prefetch(AHEAD{index}, {count}, tl.program_id(0), {column_tiles(tile)})")
     layout, grid = ir.FixedLayout(device, dtype, [m, n]), (column_tiles(tile), m, 1)
-    functions = "matmul.vector_weights, vector_tile"
-    return templates.launch(functions, inputs, [*body, result], layout, ("row", "column"), grid, [tile])
+    return templates.launch("matmul.vector_tile", inputs, [*body, result], layout, ("row", "column"), grid, [tile])
 
 
 def ladder_for(m: Any, product: tiles.Product, *, splits: bool = True) -> tiles.Ladder:

@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ computed_inputs: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar
 # In a package: the libraries that it will not have. Our kernels then take any size, though they may be slower.
 lacking: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("lacking", default=frozenset())
 
-_COLUMN_LOADS, _OPERAND_LOADS = "<COLUMN_LOADS>", "<OPERAND_LOADS>"
+_COLUMN_LOADS = "<COLUMN_LOADS>"
 _SOURCE = """
 {{{{def_kernel({names})}}}}
 {body}
@@ -134,43 +133,34 @@ def _grid(x: Any, y: Any, z: Any, meta: Any) -> tuple[Any, Any, Any]:
 
 
 class _Kernel(TritonTemplateKernel):
-    """Inductor would load the epilogue's operands after the product, and compute on a column's once for each row."""
+    """Inductor would load a column's operand, and compute on it, once for each row and after the product."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.early: dict[str, str] = {}
 
     def render(self, template: Any, kwargs: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        return super().render(template, {**kwargs, "early_loads": self._early_loads}, *rest, **more)
+        return super().render(template, {**kwargs, "column_loads": self._column_loads}, *rest, **more)
 
-    def _early_loads(self, hook: str) -> str:
-        self.render_hooks[hook] = lambda: "\n    ".join(f"{name} = {load}" for load, name in self.early.items())
-        return hook
-
-    def _early(self, load: str) -> str:
-        return self.early.setdefault(load, f"early{len(self.early)}")
+    def _column_loads(self) -> str:
+        self.render_hooks[_COLUMN_LOADS] = lambda: "\n    ".join(
+            f"{name} = {load}" for load, name in self.early.items()
+        )
+        return _COLUMN_LOADS
 
     def load(self, name: str, index: Any) -> Any:
-        dtype, axes = V.graph.get_dtype(name), {each.name for each in index.free_symbols}
-        is_early = _OPERAND_LOADS in self.render_hooks and axes and axes <= {"idx_row", "idx_column", "xindex"}
-        if not (is_early or axes == {"idx_column"}) or self._load_mask or dtype not in FLOATS:
+        dtype = V.graph.get_dtype(name)
+        if {each.name for each in index.free_symbols} != {"idx_column"} or self._load_mask or dtype not in FLOATS:
             return super().load(name, index)
-        inside = "inside" if is_early else f"idx_column < {self.output_node.get_size()[-1]}"
-        load = f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), {inside})"
-        if is_early:
-            load = self._early(load)
-        elif _COLUMN_LOADS in self.render_hooks and is_still(name):
-            # A larger tile has no registers to keep them in, and its unused loads are dropped.
-            load = f"({self._early(load)} if BM <= 64 or BN <= 64 else {load})"
+        load = (
+            f"tl.load({self.args.input(name)} + ({self.kexpr(index)}), idx_column < {self.output_node.get_size()[-1]})"
+        )
+        if _COLUMN_LOADS in self.render_hooks and is_still(name):
+            # A wider tile has no registers to keep them in, and its unused loads are dropped.
+            load = f"({self.early.setdefault(load, f'early{len(self.early)}')} if BN <= 64 else {load})"
         if config.triton.codegen_upcast_to_fp32:
             load, dtype = f"{load}.to(tl.float32)", torch.float32
         return self.cse.generate(self.loads, load, dtype=dtype, shape=("1", self.template_out_shape[-1]))
-
-
-def operand_loads(columns: int) -> list[str]:
-    """The place in a body, after its wait, where a tile of one row loads what its epilogue needs."""
-    positions = f"idx_row, idx_column, xindex = row, column, row * {columns} + column"
-    return [positions, f"{{{{early_loads({_OPERAND_LOADS!r})}}}}"]
 
 
 class _Template(TritonTemplate):
@@ -206,7 +196,7 @@ def launch(
     lines = (
         f"BM: tl.constexpr = {by_rung(each.rows for each in tiles)}",
         f"BN: tl.constexpr = {by_rung(each.columns for each in tiles)}",
-        *((f"idx_column = {columns}", f"{{{{early_loads({_COLUMN_LOADS!r})}}}}") if columns else ()),
+        *((f"idx_column = {columns}", "{{column_loads()}}") if columns else ()),
         *body,
         *(f"idx_{each} = {each}" for each in indices),  # Inductor reads a meaning into an index's first letter
     )
@@ -220,8 +210,6 @@ def launch(
     )
     if len(tiles) > 1:
         source += f"LADDER = {[(*rung, tile.warps, tile.stages) for rung, tile in zip(rungs, tiles, strict=True)]}\n"
-    elif V.graph.sizevars.statically_known_leq(math.prod(grid) * tiles[0].warps, 8 * machine(layout.device).processors):
-        source += "IS_SMALL = True\n"
     with shortcuts.untimed_templates():
         choice = _template(source).generate(
             tuple(inputs.values()),
